@@ -1,0 +1,1 @@
+"""Each benchmark prints Headrace beside its peer, from one run."""

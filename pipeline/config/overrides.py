@@ -1,0 +1,67 @@
+"""Applies dotted `key=value` pairs to a recipe before it is validated."""
+
+import copy
+from typing import Any
+
+from pipeline.config.data import SOURCE_KINDS
+from pipeline.config.parsing import parse_yaml
+from pipeline.errors import UserError
+from pipeline.secrets import redact
+
+_LENGTHS = {"steps": (), "tokens": ()}
+# Taken as typed: as YAML, "*.txt" is an alias, "a #1.txt" has a comment and "1.10" is 1.1.
+_TEXT_KEYS = {"name", "storage", "path", "init_from", "branch_from", "tokenizer", "revision"}
+
+
+def parse_override(pair: str) -> tuple[str, Any]:
+    key, equals, text = pair.partition("=")
+    if not equals or not key:
+        raise UserError(f"{redact(pair)} is not an override. Write key=value, as in optim.lr=3e-4.")
+    if key.rpartition(".")[2] in _TEXT_KEYS and text not in ("", "null") and text[0] not in "'\"":
+        return key, text
+    return key, parse_yaml(text, f"The value of {key}")
+
+
+def with_override(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy with `key` set. A list grows by one when the index is its length."""
+    # Copying one level at a time also unties the parts that a YAML anchor shares.
+    node: Any = dict(recipe)
+    result = node
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        slot = _slot(node, part, ".".join(parts[:depth]))
+        if depth < len(parts) - 1:
+            empty: Any = [] if parts[depth + 1].isdecimal() else {}
+            node[slot] = empty if node[slot] is None else copy.copy(node[slot])
+            node = node[slot]
+            continue
+        node[slot] = value
+    if value is not None and parts[:-1] == ["train"]:
+        _drop_alternatives(node, parts[-1], _LENGTHS)
+    elif value is not None and parts[-3:-2] == ["sources"]:
+        _drop_alternatives(node, parts[-1], SOURCE_KINDS)
+    return result
+
+
+def _slot(node: Any, part: str, parent: str) -> Any:
+    if isinstance(node, dict):
+        node.setdefault(part, None)
+        return part
+    if not isinstance(node, list):
+        raise UserError(f"{parent}.{part}: {parent} is a single value, with no keys.")
+    if not part.isdecimal() or int(part) > len(node):
+        raise UserError(
+            f"{parent}.{part}: {parent} is a list of {len(node)}. "
+            f"Give an index from 0, or {len(node)} to add an entry."
+        )
+    if int(part) == len(node):
+        node.append(None)
+    return int(part)
+
+
+def _drop_alternatives(node: dict[str, Any], chosen: str, alternatives: dict[str, Any]) -> None:
+    if chosen in alternatives:
+        for other, companions in alternatives.items():
+            if other != chosen:
+                for key in (other, *companions):
+                    node.pop(key, None)

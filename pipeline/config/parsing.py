@@ -1,0 +1,74 @@
+"""Reads YAML and JSON as people write and save them."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+import yaml
+
+from pipeline.errors import UserError
+from pipeline.secrets import redact
+
+_TAG = "tag:yaml.org,2002:"
+# YAML 1.2's rules. PyYAML follows 1.1, where 6e-4 is text, 010 is eight and "no" is false.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*\.[0-9]*|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _name, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = error.problem or ""
+        if "'\\t'" in problem:
+            problem = "YAML is indented with spaces, not tabs"
+        raise UserError(redact(f"{where}{line}: {problem}.")) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{where} is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+def parse_file(content: bytes, where: str) -> Any:
+    """Parses a recipe file in UTF-8, or in UTF-16 with its byte-order mark."""
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{where}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise UserError(f"{where}: the key {repeated[0]} appears twice.")
+        return dict(pairs)
+
+    try:
+        # JSON first: YAML refuses its tabs, and misreads its escaped surrogate pairs.
+        return json.loads(text, object_pairs_hook=refuse_repeats)
+    except json.JSONDecodeError:
+        return parse_yaml(text, where)

@@ -1,0 +1,249 @@
+"""The recipe: everything that decides a run, and where it runs and reports."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from pipeline.config.data import DataConfig, EvalConfig
+from pipeline.config.fields import Count, Section, Whole
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+DEFAULT_STEPS = 1000
+
+
+class Ramp(Section):
+    """A batch that doubles until it reaches `train.batch_size`."""
+
+    start: Count = 1
+    """Rows in the first step."""
+    every: Count
+    """Steps between doublings."""
+
+
+class TrainConfig(Section):
+    """How long to train, and in what batches."""
+
+    steps: Count | None = None
+    """Optimizer updates, and the horizon of the schedule. 1,000 if `tokens` is not set either."""
+    tokens: Count | None = None
+    """Instead of `steps`: as many steps as hold this many tokens, such as `10B`."""
+    batch_size: Count = 512
+    """Rows in an update, over all workers."""
+    ramp: Ramp | None = None
+    """Start with a smaller batch."""
+    micro_batch: Count | Literal["auto"] = "auto"
+    """Rows that a worker runs at once. `auto` tries for the largest that fits a GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on a CPU. The master weights are always fp32."""
+    compile: bool | Literal["auto"] = "auto"
+    """Use `torch.compile`. `auto` does so on a GPU."""
+    stop_at: Count | None = None
+    """Save and exit after this step. The schedule is unchanged."""
+    skip: list[Count | tuple[Count, Count]] = []
+    """Steps, or `[first, last]` ranges, whose batches are passed over. Later batches move up."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.steps and self.tokens:
+            raise ValueError("set steps or tokens, not both")
+        if self.ramp and self.ramp.start > self.batch_size:
+            raise ValueError(
+                f"ramp.start ({self.ramp.start}) is above batch_size ({self.batch_size})"
+            )
+        for entry in self.skip:
+            if isinstance(entry, tuple) and entry[0] > entry[1]:
+                raise ValueError(f"the skip range {list(entry)} ends before it starts")
+        return self
+
+    @property
+    def passes(self) -> dict[int, int]:
+        """For each step that `skip` names, how many batches are passed over before it."""
+        passes: dict[int, int] = {}
+        moved_up = reached = 0
+        # Every entry counts in the run without `skip`, which is the one its author looked at.
+        for first, last in sorted((e, e) if isinstance(e, int) else e for e in self.skip):
+            first = max(first, reached + 1)
+            if first <= last:
+                passes[first - moved_up] = passes.get(first - moved_up, 0) + last - first + 1
+                moved_up += last - first + 1
+                reached = last
+        return passes
+
+
+class OptimConfig(Section):
+    """The optimizer and its learning rate."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: float = Field(default=6e-4, gt=0)
+    """The peak learning rate."""
+    min_lr: float | None = Field(default=None, ge=0)
+    """The learning rate of the last step. Null is a tenth of `lr`."""
+    warmup: Whole = 100
+    """Steps over which the rate rises to `lr`."""
+    schedule: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
+    """The shape after the warm-up. `wsd` holds `lr`, then falls in a straight line."""
+    decay_share: float = Field(default=0.2, gt=0, le=1)
+    """The share of the steps, at the end, over which `wsd` falls."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: float = Field(default=1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(default=0.1, ge=0)
+    """Decay of matrices and embeddings. Norms and biases get none."""
+    clip: float = Field(default=1.0, ge=0)
+    """The largest gradient norm. 0 is no clipping."""
+
+    @model_validator(mode="after")
+    def _falls(self) -> Self:
+        if self.schedule != "constant" and self.final_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})")
+        return self
+
+    @property
+    def final_lr(self) -> float:
+        return self.lr / 10 if self.min_lr is None else self.min_lr
+
+
+class GuardConfig(Section):
+    """What to do about updates that would harm the model."""
+
+    max_skipped: Count = 20
+    """Stop the run when this many updates in a row were skipped."""
+    spike: Literal["skip", "rollback"] | None = None
+    """On a loss spike, `skip` the update, or `rollback` to a checkpoint and pass over the
+    batches at fault. Null is off."""
+    window: Annotated[Count, Field(ge=4)] = 100
+    """Steps of history that a loss is compared with. The guard waits until it has them."""
+    sigmas: float = Field(default=6.0, gt=0)
+    """A spike is a loss this many standard deviations above the window's mean."""
+    lookback: Whole = 5
+    """A rollback also passes over this many batches before the spike."""
+    max_rollbacks: Count = 10
+    """Stop the run rather than roll back more often than this."""
+
+
+class ClusterConfig(Section):
+    """The hardware. None of it changes the run by more than rounding."""
+
+    workers: Count | tuple[Count, Count] | Literal["auto"] = "auto"
+    """Training processes, or `[min, max]` to follow the nodes that come and go. `auto` is one
+    for each GPU, or one on a CPU."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is `cuda` if the cluster has GPUs."""
+    zero: Annotated[Whole, Field(le=3)] = 1
+    """DeepSpeed's ZeRO stage, or 0 for plain PyTorch."""
+    offload: bool = False
+    """Keep the optimizer's state in host memory. Needs a ZeRO stage."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    max_failures: Whole = 3
+    """Restarts allowed in a row without a new checkpoint between them."""
+    stall_seconds: float = Field(default=600, gt=0)
+    """Restart the workers when they make no progress for this long."""
+    wait_seconds: float = Field(default=1800, gt=0)
+    """Give up when the cluster has had no room for the workers for this long."""
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if isinstance(self.workers, tuple) and self.workers[0] > self.workers[1]:
+            raise ValueError(f"workers is [min, max], but {list(self.workers)} has min above max")
+        if self.offload and self.zero == 0:
+            raise ValueError("offload needs zero: 1, 2 or 3")
+        return self
+
+
+class CheckpointConfig(Section):
+    """When to save, and what to keep. The last step is always saved."""
+
+    every: Whole = 500
+    """Save every this many steps. 0 is off."""
+    minutes: float | None = Field(default=None, gt=0)
+    """Also save when this long has passed since the last save."""
+    keep: Count = 3
+    """How many of the newest checkpoints to keep."""
+    keep_every: Whole = 0
+    """Also save, and keep for good, a milestone every this many steps."""
+    keep_best: bool = False
+    """Also save whenever the held-out loss improves, and keep the best."""
+    outage_seconds: float = Field(default=1800, gt=0)
+    """Give up when the storage has been down for this long."""
+
+
+class SampleConfig(Section):
+    """Text generated during training."""
+
+    every: Whole = 0
+    """Sample every this many steps, and at the last. 0 is off."""
+    prompts: list[str] = []
+    """Texts to continue. With none, samples start from end-of-text."""
+    count: Annotated[Count, Field(le=64)] = 1
+    """Samples for each prompt."""
+    max_tokens: Annotated[Count, Field(le=8192)] = 128
+    """The longest a sample can be."""
+    temperature: float = Field(default=0.8, ge=0)
+    """0 is greedy."""
+
+
+class MlflowConfig(Section):
+    """Where metrics are shown."""
+
+    uri: str | None = None
+    """A tracking URI. Null is `MLFLOW_TRACKING_URI`, or else `<storage>/mlflow.db`."""
+    experiment: str = Field(default="headrace", min_length=1)
+    """The experiment that holds the run."""
+    layer_norms_every: Whole = 0
+    """Log each layer's gradient and weight norm every this many steps. 0 is off."""
+
+
+class Recipe(Section):
+    """Only `data.sources` is required."""
+
+    name: str = "run"
+    """The run's folder in `storage`. By default, the recipe's name."""
+    storage: str = Field(default="runs", min_length=1)
+    """A folder, `s3://...` or `gs://...`."""
+    seed: Annotated[Whole, Field(lt=2**63)] = 0
+    """Decides the initial weights, the data order and dropout."""
+    init_from: str | None = None
+    """A model whose architecture, weights and tokenizer this run starts from."""
+    branch_from: str | None = None
+    """`RUN@STEP`, whose weights, optimizer, step and data position this run continues."""
+    model: dict[str, Any] = {}
+    """`arch` and that architecture's keys."""
+    data: DataConfig
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    guard: GuardConfig = Field(default_factory=GuardConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    sample: SampleConfig = Field(default_factory=SampleConfig)
+    mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_folder_name(cls, name: str) -> str:
+        if name.strip(". ") == "" or any(c in "/\\@" or not c.isprintable() for c in name):
+            raise ValueError("should be a folder's name, without /, \\ or @")
+        return name
+
+    def rows_at(self, step: int) -> int:
+        """The batch size of a step."""
+        ramp, cap = self.train.ramp, self.train.batch_size
+        if ramp is None:
+            return cap
+        return min(cap, ramp.start << min((step - 1) // ramp.every, cap.bit_length()))
+
+    @property
+    def total_steps(self) -> int:
+        """The horizon of the schedule."""
+        if self.train.tokens is None:
+            return self.train.steps or DEFAULT_STEPS
+        steps, rows_left = 0, -(-self.train.tokens // self.data.seq_len)
+        while (ramp := self.train.ramp) and self.rows_at(steps + 1) < self.train.batch_size:
+            stage_rows = ramp.every * self.rows_at(steps + 1)
+            if stage_rows >= rows_left:
+                break
+            steps, rows_left = steps + ramp.every, rows_left - stage_rows
+        return steps + -(-rows_left // self.rows_at(steps + 1))

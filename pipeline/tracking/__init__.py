@@ -1,0 +1,1 @@
+"""Views of a run: MLflow, the report and the progress display."""

@@ -1,0 +1,1 @@
+"""The driver that launches a run, and the workers that train it."""
