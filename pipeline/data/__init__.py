@@ -1,0 +1,1 @@
+"""Files -> documents -> tokens -> rows -> batches. Only `dealer` knows Ray."""

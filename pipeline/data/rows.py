@@ -1,0 +1,75 @@
+"""Rows of tokens as the model takes them, and the compact form in which they travel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORED = -100  # the target that PyTorch's cross-entropy leaves out
+
+# Between the packer and the trainer a position is one uint32 "cell": its token id and two
+# flags. One array is cheap to slice, send and hash.
+Cells = NDArray[np.uint32]
+UNTRAINED = np.uint32(1 << 31)
+OPENS_DOCUMENT = np.uint32(1 << 30)
+TOKEN_BITS = np.uint32((1 << 30) - 1)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of `seq_len + 1` tokens. The first token of a row is context only."""
+
+    tokens: NDArray[np.int32]  # [n, seq_len + 1]
+    trained: NDArray[np.bool_]  # [n, seq_len + 1]: is this token a target?
+    documents: NDArray[np.int32] | None = None  # [n, seq_len + 1], by input position
+
+    @classmethod
+    def from_cells(cls, cells: Cells, *, masks_attention: bool) -> "Rows":
+        documents = None
+        if masks_attention:
+            opens = (cells & OPENS_DOCUMENT) != 0
+            opens[:, 0] = False
+            documents = np.cumsum(opens, axis=1, dtype=np.int32)
+        return cls((cells & TOKEN_BITS).view(np.int32), cells < UNTRAINED, documents)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        documents = None if self.documents is None else self.documents[rows]
+        return Rows(self.tokens[rows], self.trained[rows], documents)
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.trained))
+
+    def padded(self, count: int) -> "Rows":
+        """These rows, then rows without targets, to make `count` in all."""
+        if count <= len(self):
+            return self
+        below = ((0, count - len(self)), (0, 0))
+        documents = None if self.documents is None else np.pad(self.documents, below)
+        return Rows(np.pad(self.tokens, below), np.pad(self.trained, below), documents)
+
+    def shifted(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32] | None]:
+        """Inputs, targets and document ids, each [n, seq_len]: the one place of the label shift."""
+        inputs = self.tokens[:, :-1].astype(np.int64)
+        targets = self.tokens[:, 1:].astype(np.int64)
+        targets[~self.trained[:, 1:]] = IGNORED
+        documents = None if self.documents is None else self.documents[:, :-1].copy()
+        return inputs, targets, documents
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's data. All but `rows` describes the global batch, on every rank."""
+
+    step: int
+    rows: Rows
+    size: int  # rows in the global batch, before any filling
+    targets: int  # target tokens in the global batch
+    hash: str
+    cursor: dict[str, Any]  # the stream's state after this batch
+    sources: list[dict[str, Any]]  # running totals for each source
+    last: bool  # the data ends here (`data.epochs`)
