@@ -1,0 +1,1 @@
+"""The model zoo, in plain PyTorch. `models.zoo` is the way in."""

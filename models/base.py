@@ -1,0 +1,170 @@
+"""The interface of every model in the zoo."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from models.cache import Cache
+from models.config import ModelConfig
+from models.errors import ModelError
+from models.layers.fused import FusedLinear
+from models.layers.vocabulary import Head, TokenEmbedding
+from models.loss import score_rows
+
+INITIAL_STD = 0.02
+"""GPT-2's, which keeps the first loss near ln(vocabulary)."""
+
+
+class LanguageModel(nn.Module):
+    """Maps tokens to hidden states; the head and its loss are shared by all architectures.
+
+    A subclass sets `Config`, builds `blocks` and `head` in its constructor, and writes `hidden`.
+    The constructor must not read its parameters' values or shapes: they may be sharded or on the
+    meta device. Values come from `initialize`.
+    """
+
+    Config: ClassVar[type[ModelConfig]] = ModelConfig
+    supports_documents: ClassVar[bool] = False
+    """Whether `hidden` keeps documents apart."""
+    supports_cache: ClassVar[bool] = False
+    """Whether `hidden` uses a cache. Without one, sampling reads the whole text for each token."""
+    bounded_context: ClassVar[bool] = True
+    """Whether a text must fit in `context`."""
+
+    blocks: nn.ModuleList
+    head: Head
+
+    def __init__(self, config: Any, vocab_size: int, context: int) -> None:
+        super().__init__()
+        self.config = config
+        self.vocab_size = vocab_size
+        self.context = context
+        self.recomputes_activations = False
+
+    @classmethod
+    def keeps_documents_apart(cls, config: Any) -> bool:
+        """`supports_documents`, for an architecture where that depends on the options."""
+        return cls.supports_documents
+
+    def hidden(
+        self, tokens: Tensor, documents: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """The states [B, T, D] from which the head predicts the token after each of `tokens`.
+
+        `documents` [B, T] never decreases along a row; attention and positions restart where it
+        changes. `cache` has seen `cache.length` earlier tokens; `forward` advances that count.
+        """
+        raise NotImplementedError
+
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        documents: Tensor | None = None,
+        *,
+        cache: Cache | None = None,
+        last_only: bool = False,
+    ) -> Tensor:
+        """The fp32 sum of cross-entropy over the `targets` [B, T] that are not -100.
+
+        Without targets, the logits [B, T, vocab_size], or with `last_only` [B, 1, vocab_size].
+        """
+        self._check_input(tokens, documents, cache)
+        output = self._predict(tokens, targets, documents, cache, last_only)
+        if cache is not None:
+            cache.length += tokens.shape[1]
+        return output
+
+    def logits(
+        self, tokens: Tensor, documents: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """The logits [B, T, vocab_size] of the token after each of `tokens`."""
+        logits: Tensor = self(tokens, None, documents, cache=cache)
+        return logits
+
+    @property
+    def output_weight(self) -> Tensor:
+        """The head's weight [padded vocabulary, D]."""
+        return self.head.weight
+
+    def initialize(self, module: nn.Module) -> None:
+        """Give `module`'s parameters their first values, from torch's global generator.
+
+        It is called for a layer and then for each module around it, so an outer one has the
+        last word.
+        """
+        if isinstance(module, nn.Linear | nn.Embedding | Head):
+            nn.init.normal_(module.weight, std=INITIAL_STD)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+            if isinstance(module, TokenEmbedding | Head):
+                module.weight[module.vocab_size :] = 0
+        elif callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
+
+    def run_block(self, block: nn.Module, *inputs: Any) -> Tensor:
+        """Call one of `blocks`, keeping only its inputs if activations are checkpointed."""
+        output: Tensor
+        if self.recomputes_activations and torch.is_grad_enabled():
+            output = checkpoint(block, *inputs, use_reentrant=False)
+        else:
+            output = block(*inputs)
+        return output
+
+    def checkpoint_activations(self, enabled: bool) -> None:
+        """Trade a second forward pass through each block for the memory of its activations."""
+        self.recomputes_activations = enabled
+
+    def compile_loss(self) -> None:
+        """Fuse the loss and its gradient into one kernel. Compile `blocks` beside it."""
+        self.head.scorer = torch.compile(score_rows, dynamic=False)
+
+    def block_matrices(self) -> dict[str, tuple[int, ...]]:
+        """The weight of each linear layer in `blocks`, with the rows of each projection in it."""
+        inside = set(self.blocks.modules())
+        return {
+            f"{name}.weight": layer.sizes
+            if isinstance(layer, FusedLinear)
+            else (layer.out_features,)
+            for name, layer in self.named_modules()
+            if layer in inside and isinstance(layer, nn.Linear)
+        }
+
+    def flops_per_token(self, seq_len: int) -> float:
+        """Forward and backward FLOPs, counted as in the PaLM paper and nanoGPT."""
+        weights = [*self.blocks.parameters(), self.output_weight]
+        # A sharded parameter is empty, and keeps its real shape in `ds_shape`.
+        shapes = [getattr(weight, "ds_shape", weight.shape) for weight in weights]
+        multiplied = sum(math.prod(shape) for shape in shapes if len(shape) >= 2)
+        return float(6 * multiplied + 12 * self.attention_width() * seq_len)
+
+    def attention_width(self) -> int:
+        """The width of the queries, summed over all layers."""
+        return 0
+
+    def _predict(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None,
+        documents: Tensor | None,
+        cache: Cache | None,
+        last_only: bool,
+    ) -> Tensor:
+        hidden = self.hidden(tokens, documents, cache)
+        output: Tensor = self.head(hidden[:, -1:] if last_only else hidden, targets)
+        return output
+
+    def _check_input(self, tokens: Tensor, documents: Tensor | None, cache: Cache | None) -> None:
+        name = type(self).__name__
+        if documents is not None and not self.keeps_documents_apart(self.config):
+            raise ModelError(f"{name} cannot keep documents apart: set data.mask_documents=false.")
+        if cache is not None and (documents is not None or not self.supports_cache):
+            raise ValueError(f"{name} cannot use a cache here.")
+        length = tokens.shape[1] + (0 if cache is None else cache.length)
+        if self.bounded_context and length > self.context:
+            raise ModelError(
+                f"{length} tokens do not fit in the model's context of {self.context}."
+            )

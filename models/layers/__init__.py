@@ -1,0 +1,1 @@
+"""Layers that the architectures share, and that a user's own may use."""

@@ -1,0 +1,139 @@
+"""Cross-entropy from hidden states, a chunk of rows at a time.
+
+All the logits of a batch can be larger than the model. Each chunk's gradient is made while its
+logits exist, so they are neither kept for the backward pass nor computed twice.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORED = -100
+"""The target of a position that takes no part in the loss."""
+
+RowScorer = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+
+# Logits in a chunk. A GPU needs thousands of rows to fill its matrix units; on a CPU, larger
+# chunks only cost page faults.
+_ACCELERATOR_CHUNK = 2**28
+_CPU_CHUNK = 2**23
+
+# The loss scale is not known in the forward pass, and fp16 loses probabilities under 6e-5.
+# The gradient of the logits lies in [-1, 1], so this fixed scale cannot overflow.
+_FP16_SCALE = 2.0**14
+
+
+def score_rows(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The summed loss of `logits` [N, V], and `scale` times its gradient [N, V]."""
+    counted = (targets != IGNORED).unsqueeze(1)  # [N, 1]
+    index = targets.clamp(min=0).unsqueeze(1)  # [N, 1]
+    log_probs = logits.log_softmax(dim=1, dtype=torch.float32)
+    loss = -torch.where(counted, log_probs.gather(1, index), 0.0).sum()
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the softmax kernel; a scatter would be another pass.
+        is_target = torch.arange(logits.shape[1], device=logits.device) == index
+        gradient = log_probs.exp() - is_target.float()
+    else:
+        gradient = log_probs.exp_().scatter_add_(1, index, -counted.float())
+    return loss, gradient.mul_(counted * scale).to(logits.dtype)
+
+
+def chunked_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    *,
+    chunk_rows: int | None = None,
+    scorer: RowScorer = score_rows,
+) -> Tensor:
+    """The fp32 sum of cross-entropy of `hidden` [..., D] times `weight` [V, D] over `targets`.
+
+    Rows of `weight` from `vocab_size` on are padding, and take no probability.
+    """
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    rows = chunk_rows or _chunk_rows(len(targets), len(weight), device)
+    with torch.autocast(device, enabled=False):
+        if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+            loss: Tensor = _LossWithGradient.apply(
+                hidden, weight, targets, vocab_size, rows, dtype, scorer
+            )
+            return loss
+        return _loss_alone(hidden.to(dtype), weight.to(dtype), targets, vocab_size, rows)
+
+
+def _chunk_rows(rows: int, columns: int, device: str) -> int:
+    """Chunks of equal size, in whole tiles of 64 rows."""
+    budget = _CPU_CHUNK if device == "cpu" else _ACCELERATOR_CHUNK
+    chunks = math.ceil(rows * columns / budget)
+    return 64 * math.ceil(rows / chunks / 64)
+
+
+def _logits(hidden: Tensor, weight: Tensor, vocab_size: int) -> Tensor:
+    logits = hidden @ weight.T  # [rows, V]
+    if vocab_size < len(weight):
+        logits[:, vocab_size:] = -math.inf
+    return logits
+
+
+def _loss_alone(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, rows: int
+) -> Tensor:
+    losses = [
+        torch.nn.functional.cross_entropy(
+            _logits(chunk, weight, vocab_size).float(), wanted, reduction="sum"
+        )
+        for chunk, wanted in zip(hidden.split(rows), targets.split(rows), strict=True)
+    ]
+    return torch.stack(losses).sum()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product that cannot overflow: fp16 operands give an fp32 result."""
+    if left.dtype != torch.float16:
+        return left @ right
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
+class _LossWithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        rows: int,
+        dtype: torch.dtype,
+        scorer: RowScorer,
+    ) -> Tensor:
+        ctx.dtypes = hidden.dtype, weight.dtype
+        ctx.scale = _FP16_SCALE if dtype == torch.float16 else 1.0
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        losses, hidden_grads = [], []
+        weight_grad: Tensor | None = None  # [V, D], summed in fp32
+        for chunk, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
+            loss, logits_grad = scorer(_logits(chunk, weight, vocab_size), wanted, ctx.scale)
+            losses.append(loss)
+            hidden_grads.append(_product(logits_grad, weight))
+            part = _product(logits_grad.T, chunk)
+            weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
+            del logits_grad, part  # before the next chunk's are allocated
+        ctx.save_for_backward(torch.cat(hidden_grads), weight_grad)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        factor = loss_grad / ctx.scale
+        hidden_grad, weight_grad = (
+            (grad.float() * factor).to(dtype)
+            for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        )
+        return hidden_grad, weight_grad, None, None, None, None, None

@@ -1,0 +1,131 @@
+"""From a recipe's `model:` mapping to a lasting description, and from that to a module."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from models.base import LanguageModel
+from models.config import ModelConfig
+from models.errors import ModelError
+
+ARCHITECTURES = {
+    "gpt": "models.gpt:GPT",
+    "llama": "models.llama:Llama",
+    "gss": "models.gss:GSS",
+    "hf": "models.hf:TransformersModel",
+}
+DEFAULT_ARCHITECTURE = "gpt"
+
+
+class ModelSpec(BaseModel):
+    """All that is needed to build a model again. It is stored, as JSON, with every checkpoint."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    arch: str
+    """A name in `ARCHITECTURES`, or `package.module:Class`."""
+    options: dict[str, Any]
+    """Every key of the architecture's config, with defaults filled in."""
+    vocab_size: int
+    """Number of token ids, without padding."""
+    context: int
+    """The longest text, in tokens, that the model is built for."""
+
+    def config(self) -> ModelConfig:
+        return architecture(self.arch).Config.parse(self.options)
+
+
+def architecture(arch: str) -> type[LanguageModel]:
+    """The class that `model.arch` names."""
+    module_name, _, class_name = ARCHITECTURES.get(arch, arch).partition(":")
+    if not class_name or not all(part.isidentifier() for part in module_name.split(".")):
+        nearest = difflib.get_close_matches(arch, ARCHITECTURES, n=1)
+        hint = f"Did you mean {nearest[0]}? " if nearest else ""
+        raise ModelError(
+            f"model.arch: there is no architecture {arch!r}. {hint}"
+            f"Use {', '.join(ARCHITECTURES)} or package.module:Class."
+        )
+    if arch not in ARCHITECTURES and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # a console script does not look there by itself
+    try:
+        found = getattr(importlib.import_module(module_name), class_name, None)
+    except (ImportError, SyntaxError) as error:
+        raise ModelError(
+            f"model.arch: cannot import {module_name}: {error}. "
+            "It must be installed, or in the working directory."
+        ) from error
+    if found is None:
+        raise ModelError(f"model.arch: {module_name} has no class {class_name}.")
+    if not (isinstance(found, type) and issubclass(found, LanguageModel)):
+        raise ModelError(f"model.arch: {arch} must be a subclass of models.base.LanguageModel.")
+    return found
+
+
+def resolve_spec(options: Mapping[str, Any], *, vocab_size: int, context: int) -> ModelSpec:
+    """Check a recipe's `model:` mapping, for a tokenizer's `vocab_size` and rows of `context`."""
+    keys = dict(options)
+    arch = str(keys.pop("arch", DEFAULT_ARCHITECTURE))
+    config = architecture(arch).Config.parse(keys)
+    if config.vocab_size is not None and config.vocab_size < vocab_size:
+        raise ModelError(
+            f"model.vocab_size: {config.vocab_size} is fewer than the tokenizer's {vocab_size} "
+            "ids. Raise it, or leave it out."
+        )
+    return ModelSpec(
+        arch=arch,
+        options=config.model_dump(mode="json", exclude={"vocab_size"}),
+        vocab_size=config.vocab_size or vocab_size,
+        context=context,
+    )
+
+
+def supports_documents(spec: ModelSpec) -> bool:
+    """Whether the model can keep the documents of a row from seeing each other."""
+    return architecture(spec.arch).keeps_documents_apart(spec.config())
+
+
+def build_model(spec: ModelSpec) -> LanguageModel:
+    """The module, with arbitrary values in its parameters: fill them from a `Weights`."""
+    model_class, config = architecture(spec.arch), spec.config()
+    with SkipInitialization(lambda tensor: isinstance(tensor, nn.Parameter)):
+        model = model_class(config, spec.vocab_size, spec.context)
+    for part in ("blocks", "head"):
+        if not hasattr(model, part):
+            raise ModelError(f"model.arch: the constructor of {spec.arch} must set self.{part}.")
+    return model
+
+
+def build_skeleton(spec: ModelSpec) -> LanguageModel:
+    """The module on the meta device: names and shapes, in no memory."""
+    with torch.device("meta"):
+        return build_model(spec)
+
+
+class SkipInitialization(TorchFunctionMode):
+    """Leaves out `torch.nn.init`, which takes minutes for a large model, where `skips` says so."""
+
+    def __init__(self, skips: Callable[[torch.Tensor], bool]) -> None:
+        super().__init__()
+        self._skips = skips
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            tensor = args[0] if args else kwargs.get("tensor")
+            if isinstance(tensor, torch.Tensor) and self._skips(tensor):
+                return tensor
+        return func(*args, **kwargs)
