@@ -62,5 +62,6 @@ def describe(error: ValidationError) -> str:
     lines = []
     for key, messages in expected.items():
         text = ", or ".join(dict.fromkeys(messages)).replace(", or should be", ", or")
-        lines.append(f"{key or 'recipe'}: {text}" + (f" (got {given[key]!r})" * (key in given)))
+        got = f" (got {given[key]!r})" if key in given else ""
+        lines.append(f"{key or 'recipe'}: {text}{got}")
     return redact("\n".join(lines))

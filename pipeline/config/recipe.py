@@ -35,6 +35,9 @@ class TrainConfig(Section):
     """Rows that a worker runs at once. `auto` tries for the largest that fits a GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU and fp32 on a CPU. The master weights are always fp32."""
+    grad_precision: Literal["fp32", "half"] = "fp32"
+    """What ZeRO sums 16-bit gradients in. `half` saves memory and traffic, and loses the small
+    terms of a long sum. The plain engine always sums in fp32."""
     compile: bool | Literal["auto"] = "auto"
     """Use `torch.compile`. `auto` does so on a GPU."""
     stop_at: Count | None = None
@@ -50,24 +53,14 @@ class TrainConfig(Section):
             raise ValueError(
                 f"ramp.start ({self.ramp.start}) is above batch_size ({self.batch_size})"
             )
-        for entry in self.skip:
-            if isinstance(entry, tuple) and entry[0] > entry[1]:
-                raise ValueError(f"the skip range {list(entry)} ends before it starts")
+        for first, last in self.skip_ranges:
+            if first > last:
+                raise ValueError(f"the skip range [{first}, {last}] ends before it starts")
         return self
 
     @property
-    def passes(self) -> dict[int, int]:
-        """For each step that `skip` names, how many batches are passed over before it."""
-        passes: dict[int, int] = {}
-        moved_up = reached = 0
-        # Every entry counts in the run without `skip`, which is the one its author looked at.
-        for first, last in sorted((e, e) if isinstance(e, int) else e for e in self.skip):
-            first = max(first, reached + 1)
-            if first <= last:
-                passes[first - moved_up] = passes.get(first - moved_up, 0) + last - first + 1
-                moved_up += last - first + 1
-                reached = last
-        return passes
+    def skip_ranges(self) -> list[tuple[int, int]]:
+        return sorted((entry, entry) if isinstance(entry, int) else entry for entry in self.skip)
 
 
 class OptimConfig(Section):

@@ -1,0 +1,49 @@
+"""Finds the differences between two recipes that would change a run."""
+
+import json
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pipeline.config.data import RESUMABLE_KEYS
+from pipeline.config.recipe import Recipe
+from pipeline.secrets import redact_tree
+
+FREE_ON_RESUME = (
+    *("name", "storage"),  # a run may be moved
+    *("cluster.*", "checkpoint.*", "sample.*", "mlflow.*", "profile.*"),
+    *("eval.every", "eval.max_tokens", "eval.sources*"),
+    *("train.micro_batch", "train.compile", "train.stop_at"),
+    # The pinned inputs compare these by content instead.
+    *("data.actors", "data.tokenizer", "data.sources.*.path"),
+    *RESUMABLE_KEYS,
+)
+
+
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of JSON-like data, by dotted key. A list of plain values is one leaf."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from flatten(item, f"{prefix}{key}.")
+    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        yield from flatten(dict(enumerate(value)), prefix)
+    else:
+        yield prefix.removesuffix("."), value
+
+
+def differences(before: Recipe, after: Recipe, free: Sequence[str] = FREE_ON_RESUME) -> list[str]:
+    """A line for each key that differs, but for those that match a pattern in `free`."""
+    old, new = _meaning(before), _meaning(after)
+    return [
+        f"  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not any(fnmatchcase(key, rule) for rule in free)
+    ]
+
+
+def _meaning(recipe: Recipe) -> dict[str, Any]:
+    """Spelling out a default is no change."""
+    keys = dict(flatten(redact_tree(recipe.model_dump(mode="json"))))
+    del keys["train.tokens"]
+    final_lr = float(f"{recipe.optim.final_lr:.12g}")
+    return keys | {"train.steps": recipe.total_steps, "optim.min_lr": final_lr}

@@ -1,0 +1,135 @@
+"""A run's checkpoints. One exists once its manifest does, and the manifest is written last."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import RunError
+from pipeline.store.formats import FORMAT_VERSION, refuse_newer
+from pipeline.store.fragments import DamagedCheckpointError, Floats, FragmentReader, Span, checksum
+from pipeline.store.storage import Storage
+
+_KEY = re.compile(r"checkpoints/step-(\d+)/([^/]+)")
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    attempt: str
+    """The attempt in the journal that saved it."""
+    model: dict[str, Any]
+    shapes: dict[str, list[int]]
+    """Of every parameter and buffer."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """All else that training needs: the cursor, and the RNG, schedule, scaler and guard state."""
+    files: list[dict[str, Any]] = field(default_factory=list)
+    eval_loss: float | None = None
+    milestone: bool = False
+    final: bool = False
+
+
+def folder_of(step: int) -> str:
+    return f"checkpoints/step-{step:08d}"
+
+
+def _canonical(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+
+
+class Checkpoint:
+    def __init__(self, storage: Storage, manifest: Manifest) -> None:
+        self._storage, self.manifest = storage, manifest
+        self.step = manifest.step
+        self.url = f"{storage.url}/{folder_of(manifest.step)}"
+
+    @cached_property
+    def fragments(self) -> FragmentReader:
+        return FragmentReader(self._storage, folder_of(self.step), self.manifest.files)
+
+    @property
+    def size(self) -> int:
+        return sum(file["size"] for file in self.manifest.files)
+
+    def tensor(self, name: str, slot: str = "weight") -> Floats:
+        """One whole tensor, verified."""
+        shape = self.manifest.shapes[name]
+        whole = np.empty(math.prod(shape), np.float32)
+        for _, offset, values in self.fragments.read([Span(slot, name, 0, whole.size)]):
+            whole[offset : offset + values.size] = values
+        return whole.reshape(shape)
+
+    def verify(self) -> None:
+        """Reads everything, for its checksums."""
+        for _ in self.fragments.read(self.fragments.spans()):
+            pass
+
+
+class Checkpoints:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def steps(self) -> list[int]:
+        return [step for step, names in self._listing().items() if _MANIFEST in names]
+
+    def open(self, step: int) -> Checkpoint:
+        """Checks the manifest and the files' sizes. Their contents are checked as they are read."""
+        folder = folder_of(step)
+        try:
+            document = json.loads(self._storage.read(f"{folder}/{_MANIFEST}"))
+            refuse_newer(document, f"{self._storage.url}/{folder}")
+            intact = document.pop("checksum") == checksum(_canonical(document))
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{_MANIFEST} is missing") from None
+        except (ValueError, KeyError, AttributeError):
+            intact = False
+        if not intact or document["step"] != step:
+            raise DamagedCheckpointError(f"{_MANIFEST} fails its checksum")
+        manifest = Manifest(**{f.name: document[f.name] for f in fields(Manifest)})
+        self._check_files(manifest)
+        return Checkpoint(self._storage, manifest)
+
+    def commit(self, manifest: Manifest) -> None:
+        """Makes a checkpoint exist. Its files must be in place."""
+        self._check_files(manifest)
+        # Through JSON first, so that the checksum is of what a reader will parse.
+        document = json.loads(json.dumps({"format_version": FORMAT_VERSION, **vars(manifest)}))
+        content = _canonical({**document, "checksum": checksum(_canonical(document))})
+        key = f"{folder_of(manifest.step)}/{_MANIFEST}"
+        if not self._storage.create(key, content) and self._storage.read(key) != content:
+            raise RunError(f"Another writer has saved {self._storage.url}/{key}.")
+
+    def remove(self, step: int) -> None:
+        # The manifest goes first, so a removal that is cut short leaves only leftovers.
+        self._storage.delete([f"{folder_of(step)}/{_MANIFEST}"])
+        self._storage.delete(self._storage.sizes(folder_of(step)))
+
+    def remove_leftovers(self, is_wanted: Callable[[int, str], bool]) -> None:
+        """Deletes each file, named by its step and name, that is not wanted."""
+        self._storage.delete(
+            f"{folder_of(step)}/{name}"
+            for step, names in self._listing().items()
+            for name in names
+            if name != _MANIFEST and not is_wanted(step, name)
+        )
+
+    def _check_files(self, manifest: Manifest) -> None:
+        folder = folder_of(manifest.step)
+        sizes = self._storage.sizes(folder)
+        for file in manifest.files:
+            size = sizes.get(f"{folder}/{file['name']}")
+            if size != file["size"]:
+                found = "is missing" if size is None else f"has {size:,} of {file['size']:,} bytes"
+                raise DamagedCheckpointError(f"{file['name']} {found}")
+
+    def _listing(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for match in filter(None, map(_KEY.fullmatch, self._storage.sizes("checkpoints"))):
+            names.setdefault(int(match[1]), []).append(match[2])
+        return dict(sorted(names.items()))

@@ -1,0 +1,133 @@
+"""One writer per run.
+
+Each launch creates the next numbered file in `launches/`, which only one can do, and renews it
+while it lives. A higher number fences off every lower one. The file also says how the launch ended.
+"""
+
+import contextlib
+import os
+import re
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pipeline.errors import RunError, UserError
+from pipeline.store.storage import Storage, to_json
+
+RENEW_SECONDS = 2.0
+EXPIRY_SECONDS = 40.0
+
+
+class LeaseLostError(RunError):
+    """Another launch has taken the run over."""
+
+
+def _process_table() -> str:
+    """Names the set of process ids that this process can see. Containers may share a host name."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+    return f"{socket.gethostname()} {uuid.getnode()}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    number: int
+    state: str = "running"
+    progress: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    process_table: str = field(default_factory=_process_table)
+    renewed: float = field(default_factory=time.time)
+
+    @property
+    def key(self) -> str:
+        return f"launches/{self.number:06d}.json"
+
+    @property
+    def stop_key(self) -> str:
+        return f"launches/{self.number:06d}.stop"
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it is known to have ended, with no need to trust a clock."""
+        if self.state != "running":
+            return True
+        if self.process_table != _process_table():
+            return False
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    @property
+    def is_live(self) -> bool:
+        return not self.is_over and time.time() - self.renewed < EXPIRY_SECONDS
+
+
+def _numbers(keys: dict[str, int]) -> list[int]:
+    return [int(m[1]) for key in keys if (m := re.fullmatch(r"launches/(\d+)\.json", key))]
+
+
+def latest_launch(storage: Storage) -> Launch | None:
+    numbers = _numbers(storage.sizes("launches"))
+    if not numbers:
+        return None
+    stored = storage.read_json(Launch(max(numbers)).key)
+    return Launch(**{f.name: stored[f.name] for f in fields(Launch)})
+
+
+class Lease:
+    def __init__(self, storage: Storage, launch: Launch) -> None:
+        self._storage = storage
+        self.launch = launch
+
+    @classmethod
+    def acquire(
+        cls, storage: Storage, on_wait: Callable[[Launch], object] = lambda holder: None
+    ) -> "Lease":
+        """Waits out a dead writer, on this machine's clock alone. Refuses if the writer renews."""
+        holder, since = latest_launch(storage), time.monotonic()
+        if holder and not holder.is_over:
+            on_wait(holder)
+        while True:
+            if not holder or holder.is_over or time.monotonic() - since >= EXPIRY_SECONDS:
+                mine = Launch(holder.number + 1 if holder else 1)
+                if storage.create(mine.key, to_json(asdict(mine))):
+                    return cls(storage, mine)
+            time.sleep(0.5)
+            seen, holder = holder, latest_launch(storage)
+            if holder and holder != seen and not holder.is_over:
+                raise UserError(
+                    f"{storage.url} is being trained by process {holder.pid} on {holder.host}. "
+                    f"Stop it with `headrace stop {storage.url}`, or choose another name."
+                )
+
+    def check(self) -> bool:
+        """Raises if the lease is lost. Returns whether someone has asked this launch to stop."""
+        keys = self._storage.sizes("launches")
+        if (newest := max(_numbers(keys), default=0)) > self.launch.number:
+            raise LeaseLostError(
+                f"Launch {newest} has taken over {self._storage.url}, so this one has stopped."
+            )
+        return self.launch.stop_key in keys
+
+    def renew(self, **changes: Any) -> None:
+        self.launch = replace(self.launch, renewed=time.time(), **changes)
+        self._storage.write_json(self.launch.key, asdict(self.launch))
+
+
+def request_stop(storage: Storage) -> Launch | None:
+    """Asks the live launch to save and exit, and returns it. Later launches are not affected."""
+    launch = latest_launch(storage)
+    if launch is None or not launch.is_live:
+        return None
+    storage.write(launch.stop_key, b"")
+    return launch

@@ -1,0 +1,29 @@
+"""Waits out a storage outage."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from pipeline.store.storage import StorageError
+
+Result = TypeVar("Result")
+
+
+def persist(
+    action: Callable[[], Result],
+    seconds: float,
+    on_error: Callable[[StorageError], object] = lambda error: None,
+) -> Result:
+    """Repeats an action until the storage takes it, or has been down for `seconds`."""
+    deadline, pause = time.monotonic() + seconds, 0.25
+    while True:
+        try:
+            return action()
+        except StorageError as error:
+            if time.monotonic() >= deadline:
+                raise StorageError(
+                    f"The storage was down for {seconds:g} s (checkpoint.outage_seconds): {error}"
+                ) from None
+            on_error(error)
+        time.sleep(pause)
+        pause = min(pause * 2, 5)

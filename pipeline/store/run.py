@@ -1,0 +1,132 @@
+"""A run's folder, and the small documents in it."""
+
+import re
+import time
+import uuid
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from pipeline.config.load import load_recipe
+from pipeline.config.parsing import dump_yaml, parse_file
+from pipeline.config.recipe import Recipe
+from pipeline.errors import RunError, UserError
+from pipeline.secrets import redact_tree
+from pipeline.store.checkpoints import Checkpoint, Checkpoints
+from pipeline.store.formats import FORMAT_VERSION, refuse_newer
+from pipeline.store.fragments import DamagedCheckpointError
+from pipeline.store.journal import Journal
+from pipeline.store.storage import open_storage, to_json
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What is settled when a run is created."""
+
+    model: dict[str, Any]
+    parameters: int = 0
+    init_from: str | None = None
+    """Pinned to a step or revision."""
+    parent: dict[str, Any] | None = None
+    """For a branch: the parent's `url`, `id` and `step`."""
+    code_version: str = ""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: float = field(default_factory=time.time)
+
+
+def split_step(reference: str) -> tuple[str, int | None]:
+    """Splits RUN@STEP."""
+    match = re.fullmatch(r"(.+)@(\d+)", reference)
+    return (match[1], int(match[2])) if match else (reference, None)
+
+
+class RunFolder:
+    def __init__(self, url: str) -> None:
+        self.storage = open_storage(url)
+        self.url = self.storage.url
+        self.name = self.url.rpartition("/")[2]
+        self.checkpoints = Checkpoints(self.storage)
+        self.journal = Journal(self.storage)
+
+    @classmethod
+    def existing(cls, url: str) -> "RunFolder":
+        """Opens a run, or says which runs there are."""
+        run = cls(url)
+        if not run.exists():
+            parent = run.url.rpartition("/")[0]
+            near = runs_in(run.url) or (runs_in(parent) if parent.count("/") > 1 else [])
+            hint = f" These exist: {', '.join(near[:20])}." if near else ""
+            raise UserError(f"There is no run at {run.url}.{hint}")
+        run.info()
+        return run
+
+    def exists(self) -> bool:
+        return self.storage.read_json("run.json") is not None
+
+    def create(
+        self, info: RunInfo, recipe: Recipe, inputs: dict[str, Any], tokenizer: dict[str, bytes]
+    ) -> None:
+        self.storage.delete(self.storage.sizes("tokenizer"))  # of a creation that was cut short
+        for name, content in tokenizer.items():
+            self.storage.write(f"tokenizer/{name}", content)
+        self.update(recipe, inputs)
+        self.storage.write_json("run.json", {"format_version": FORMAT_VERSION, **asdict(info)})
+
+    def update(self, recipe: Recipe, inputs: dict[str, Any]) -> None:
+        """Records the keys and paths that a later launch was allowed to change."""
+        self.storage.write_json("inputs.json", inputs)
+        keys = redact_tree(recipe.model_dump(mode="json"))
+        self.storage.write("recipe.yaml", dump_yaml(keys).encode())
+
+    def info(self) -> RunInfo:
+        stored = self.storage.read_json("run.json")
+        refuse_newer(stored, self.url)
+        return RunInfo(**{f.name: stored[f.name] for f in fields(RunInfo)})
+
+    def recipe(self) -> Recipe:
+        """The resolved recipe of the latest launch, with credentials masked."""
+        return load_recipe(parse_file(self.storage.read("recipe.yaml"), f"{self.url}/recipe.yaml"))
+
+    def inputs(self) -> dict[str, Any]:
+        return dict(self.storage.read_json("inputs.json"))
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        keys = self.storage.sizes("tokenizer")
+        return {key.removeprefix("tokenizer/"): self.storage.read(key) for key in keys}
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """The checkpoint of a step, or the newest."""
+        steps = self.checkpoints.steps()
+        if not steps:
+            raise UserError(f"{self.url} has no checkpoint yet.")
+        if step is not None and step not in steps:
+            listed = ", ".join(map(str, steps))
+            raise UserError(f"{self.url} has no checkpoint of step {step}. It has: {listed}.")
+        step = steps[-1] if step is None else step
+        try:
+            return self.checkpoints.open(step)
+        except DamagedCheckpointError as error:
+            others = ", ".join(str(other) for other in steps if other != step) or "none"
+            raise RunError(f"{self.url}@{step} is damaged: {error}. Others: {others}.") from None
+
+    def rollbacks(self) -> list[dict[str, int]]:
+        """The spike guard's decisions, in order."""
+        return list(self.storage.read_json("rollbacks.json") or [])
+
+    def add_rollback(self, rollback: dict[str, int]) -> None:
+        self.storage.write_json("rollbacks.json", [*self.rollbacks(), rollback])
+
+    def add_result(self, step: int, metrics: dict[str, float]) -> None:
+        """Records scores of a checkpoint, by metric name. Safe beside a live writer."""
+        result = {"step": step, "time": time.time(), "metrics": metrics}
+        self.storage.create(f"results/{time.time_ns()}.json", to_json(result))
+
+    def results(self) -> list[dict[str, Any]]:
+        keys = [key for key in self.storage.sizes("results") if key.endswith(".json")]
+        return [self.storage.read_json(key) for key in keys]
+
+
+def runs_in(url: str) -> list[str]:
+    """The URLs of the runs right below a storage root."""
+    root = open_storage(url)
+    names = root.folders()[:1000]
+    return [f"{root.url}/{name}" for name in names if root.read_json(f"{name}/run.json")]

@@ -1,0 +1,73 @@
+"""The few operations that a run needs from a disk or a bucket."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from pipeline.buckets import SCHEMES
+from pipeline.errors import RunError, UserError
+from pipeline.secrets import redact
+
+Data = bytes | memoryview
+
+
+class StorageError(RunError):
+    """The storage is unreachable, full or refusing. It may work again later."""
+
+
+class Storage(ABC):
+    """Objects under one root. Keys use "/". A reader sees an object whole or not at all."""
+
+    url: str
+
+    @abstractmethod
+    def read(self, key: str, start: int = 0, size: int | None = None) -> bytes:
+        """Raises FileNotFoundError if there is no such object. May return less than `size`."""
+
+    @abstractmethod
+    def write(self, key: str, data: Data) -> None: ...
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes only if the key is free. Of several callers at once, one gets True."""
+
+    @abstractmethod
+    def sizes(self, prefix: str = "") -> dict[str, int]:
+        """The size of every object below a folder, by key, in order."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The names of the folders right below the root."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Keys that do not exist are ignored."""
+
+    def read_json(self, key: str) -> Any:
+        """The parsed object, or None if there is none."""
+        try:
+            return json.loads(self.read(key))
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise RunError(f"{self.url}/{key} is damaged: {error}") from None
+
+    def write_json(self, key: str, value: Any) -> None:
+        self.write(key, to_json(value))
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, indent=1).encode() + b"\n"
+
+
+def open_storage(url: str) -> Storage:
+    """Opens a folder, an s3:// prefix or a gs:// prefix. Nothing is created until a write."""
+    from pipeline.store.bucket import BucketStorage
+    from pipeline.store.folder import FolderStorage
+
+    if url.startswith(SCHEMES):
+        return BucketStorage(url)
+    if "://" in url.removeprefix("file://"):
+        raise UserError(f"{redact(url)} cannot hold a run. Use a folder, s3://... or gs://...")
+    return FolderStorage(url.removeprefix("file://"))
