@@ -1,27 +1,98 @@
 """The recipe's `data` and `eval` sections."""
 
-from typing import Literal
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pipeline.config.fields import Count, Section, Whole
 
-SOURCE_KINDS = {"path": (), "dataset": ("subset", "split", "revision"), "builtin": ()}
+SOURCE_KINDS = {
+    "path": (),
+    "dataset": ("subset", "split", "revision"),
+    "builtin": (),
+    "synthetic": (),
+}
 """A source has one of these keys, and may have those that go with it. An override that sets one
 drops the others, so `data.sources.0.path=...` points a built-in recipe at local files."""
 
+RESUMABLE_KEYS = (
+    "data.actors",
+    "data.max_record_bytes",
+    "data.sources.*.name",
+    "data.sources.*.max_malformed",
+    "data.sources.*.invalid_text",
+)
+"""Keys that only decide whether the run goes on, never what a batch holds."""
+
+FileType = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Weight = Annotated[float, Field(ge=0)]
+
 
 class Source(Section):
-    """One corpus."""
+    """One corpus. Give one of `path`, `dataset`, `builtin` and `synthetic`."""
 
-    path: str | None = None
-    """A file, folder, glob or URL."""
+    path: Annotated[str, Field(min_length=1)] | None = None
+    """A file, folder or glob: local, `s3://`, `gs://` or `hf://`. Or one `https://` file."""
+    dataset: Annotated[str, Field(min_length=1)] | None = None
+    """A dataset on the Hugging Face hub."""
+    subset: str | None = None
+    """The dataset's configuration. Null is its default."""
+    split: str | None = None
+    """The split of a dataset or of a `save_to_disk` folder. Null is `train`."""
+    revision: str | None = None
+    """The dataset's branch, tag or commit. The commit is pinned when the run starts."""
     builtin: Literal["python-source", "python-reference"] | None = None
-    """Text that every machine has."""
-    column: str = "text"
-    """The field that holds a record's text."""
-    weight: float = Field(default=1.0, gt=0)
+    """Text that every machine has: the standard library's code, or the language reference."""
+    synthetic: bool = False
+    """Random token ids, for sizing hardware."""
+    name: str | None = None
+    """What reports call this source. Null takes it from the path or dataset."""
+    weight: Weight = 1.0
     """This source's share of the target tokens, relative to the others."""
+    format: Literal["text", "chat"] = "text"
+    """`chat` reads `messages`, ShareGPT or Alpaca records, and trains on the replies only."""
+    column: str | None = None
+    """The field that holds a record's text, token ids or messages. Null is `text`, or for chat
+    the usual names."""
+    file_type: FileType | None = None
+    """How to read every file. Null goes by each file's extension."""
+    document: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in a plain text file. Blank lines separate paragraphs."""
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """What separates the fields of CSV and TSV. Null works it out from the header."""
+    quoted: bool = True
+    """False makes `"` an ordinary character in CSV and TSV."""
+    max_malformed: float = Field(default=0, ge=0, lt=1)
+    """The share of the records read so far that may be malformed. They are skipped and counted."""
+    invalid_text: Literal["replace", "refuse"] = "replace"
+    """Invalid UTF-8 and lone surrogates are replaced by U+FFFD and counted, or refused."""
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        kinds = [kind for kind in SOURCE_KINDS if getattr(self, kind)]
+        if len(kinds) != 1:
+            found = f", not {' and '.join(kinds)}" if kinds else ""
+            raise ValueError(f"give one of {', '.join(SOURCE_KINDS)}{found}")
+        for key in ("subset", "revision"):
+            if getattr(self, key) and not self.dataset:
+                raise ValueError(f"{key} goes with dataset, not with {kinds[0]}")
+        if self.builtin or self.synthetic:
+            for key in ("split", "column", "file_type"):
+                if getattr(self, key):
+                    raise ValueError(f"{key} does not go with {kinds[0]}")
+            if self.format == "chat":
+                raise ValueError(f"a {kinds[0]} source holds no conversations")
+        return self
+
+
+class Mixture(Section):
+    """New weights from a given step on."""
+
+    step: Count
+    """The first step with these weights."""
+    weights: list[Weight]
+    """One for each source, in order. 0 pauses a source."""
 
 
 class DataConfig(Section):
@@ -29,9 +100,13 @@ class DataConfig(Section):
 
     sources: list[Source] = Field(min_length=1)
     """The corpora to mix."""
+    mixtures: list[Mixture] = []
+    """Changes of the weights during the run, for annealing and curricula."""
     tokenizer: str | None = None
-    """`bytes`, a tiktoken name, a hub id or a folder. Null is the tokenizer of `init_from` or
-    `branch_from`, or else `gpt2`."""
+    """`bytes`, a tiktoken name, a hub id, a folder, or `ids:N` for sources that are already ids
+    below N. Null is the tokenizer of `init_from` or `branch_from`, or else `gpt2`."""
+    chat_template: Literal["auto", "builtin"] = "auto"
+    """`auto` is the tokenizer's own template if it has one, and else the built-in one."""
     seq_len: Count = 1024
     """Tokens in a row."""
     actors: Count | Literal["auto"] = "auto"
@@ -39,11 +114,38 @@ class DataConfig(Section):
     epochs: Count | None = None
     """Passes over each source. Null repeats the data until `train.steps`."""
     mask_documents: bool = False
-    """Keep attention and positions inside each document."""
+    """Keep attention and positions inside each document. Chat sources turn this on."""
+    block_bytes: Annotated[Count, Field(ge=256, le=2**30)] = 4_000_000
+    """Text that is shuffled and packed together. More mixes better; less starts sooner."""
+    open_files: Annotated[Count, Field(le=256)] = 8
+    """Files of a source that are read side by side, and so mixed in one block."""
+    max_record_bytes: Annotated[Count, Field(le=2**31 - 1)] = 256_000_000
+    """A larger record is refused."""
+
+    @model_validator(mode="after")
+    def _has_usable_weights(self) -> Self:
+        for mixture in self.mixtures:
+            if len(mixture.weights) != len(self.sources):
+                raise ValueError(
+                    f"the mixture at step {mixture.step} has {len(mixture.weights)} weights "
+                    f"for {len(self.sources)} sources"
+                )
+        if any(a.step >= b.step for a, b in pairwise(self.mixtures)):
+            raise ValueError("mixtures should be in order of step, one for a step")
+        for step in (1, *(mixture.step for mixture in self.mixtures)):
+            if not any(self.weights_at(step)):
+                raise ValueError(f"every source's weight is 0 at step {step}")
+        return self
+
+    def weights_at(self, step: int) -> list[float]:
+        for mixture in reversed(self.mixtures):
+            if mixture.step <= step:
+                return list(mixture.weights)
+        return [source.weight for source in self.sources]
 
     @property
     def masks_attention(self) -> bool:
-        return self.mask_documents
+        return self.mask_documents or any(source.format == "chat" for source in self.sources)
 
 
 class EvalConfig(Section):
@@ -54,6 +156,6 @@ class EvalConfig(Section):
     sources: list[Source] = []
     """Held-out corpora."""
     holdout: float = Field(default=0, ge=0, lt=1)
-    """The share of the training documents that is held out."""
+    """The share of each source's documents that is held out, chosen by a hash of the text."""
     max_tokens: Count = 2_000_000
-    """The most tokens to score."""
+    """The most tokens to score, shared equally among the held-out sets."""
