@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from models.cache import Cache
 from models.config import ModelConfig
 from models.errors import ModelError
+from models.foreign import ForeignFormat
 from models.layers.fused import FusedLinear
 from models.layers.vocabulary import Head, TokenEmbedding
 from models.loss import score_rows
@@ -27,11 +28,13 @@ class LanguageModel(nn.Module):
     """
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
+    foreign_format: ClassVar[ForeignFormat] = ForeignFormat()
+    """How other libraries store this architecture."""
     supports_documents: ClassVar[bool] = False
     """Whether `hidden` keeps documents apart."""
-    supports_cache: ClassVar[bool] = False
+    supports_cache: bool = False
     """Whether `hidden` uses a cache. Without one, sampling reads the whole text for each token."""
-    bounded_context: ClassVar[bool] = True
+    bounded_context: bool = True
     """Whether a text must fit in `context`."""
 
     blocks: nn.ModuleList

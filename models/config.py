@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from models.errors import ModelError
 
@@ -13,6 +13,14 @@ class Options(BaseModel):
     """A mapping of documented keys that refuses any other."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _numbers_are_not_flags(cls, value: Any, info: ValidationInfo) -> Any:
+        wanted = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and wanted in (int, float, int | None):
+            raise ValueError(f"should be a number, not {value}.")
+        return value
 
 
 class ModelConfig(Options):
@@ -32,6 +40,36 @@ class ModelConfig(Options):
         except ValidationError as error:
             problems = [_describe(cls, problem) for problem in error.errors()]
             raise ModelError("\n".join(problems)) from None
+
+    def resolved(self, vocab_size: int, context: int) -> Self:
+        """The options of a new model, with anything that they only refer to written out."""
+        return self
+
+    def continued(self, options: Mapping[str, Any], old_context: int, new_context: int) -> Self:
+        """The options of a run that starts from this model and sets `options` itself."""
+        ours = self.model_dump(mode="json")
+        differing = [
+            key for key in options if key not in self.adjustable and options[key] != ours.get(key)
+        ]
+        try:
+            merged = self.parse(ours | dict(options))
+        except ModelError:
+            if not differing or not ours.keys() >= options.keys():
+                raise
+        else:
+            differing = [key for key in differing if getattr(merged, key) != getattr(self, key)]
+            if not differing:
+                return merged
+        raise mismatch({f"model.{key}": (options[key], ours[key]) for key in differing})
+
+
+def mismatch(differences: Mapping[str, tuple[Any, Any]]) -> ModelError:
+    """The error for keys whose value in the recipe is not that of the model it starts from."""
+    lines = [
+        f"{key}: the recipe says {asked!r}, but the model in init_from has {found!r}."
+        for key, (asked, found) in differences.items()
+    ]
+    return ModelError("\n".join([*lines, "Leave the key out: init_from gives the architecture."]))
 
 
 def unknown_key(key: str, known: list[str]) -> str:

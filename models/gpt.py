@@ -1,17 +1,21 @@
 """GPT-2: learned positions, LayerNorm, GELU and a tied head."""
 
 import math
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
+import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from models.base import INITIAL_STD, LanguageModel
 from models.cache import Cache, LayerCache
 from models.config import ModelConfig
+from models.foreign import Description, ForeignFormat, require_heads
 from models.layers.attention import Mask, attend, document_mask, token_positions
 from models.layers.fused import FusedLinear
 from models.layers.vocabulary import Head, TokenEmbedding
+from models.tensor_files import Shape
 
 
 class GPTConfig(ModelConfig):
@@ -71,12 +75,91 @@ class GPTBlock(nn.Module):
         query, key, value = (p.unflatten(2, (self.heads, -1)) for p in projections)  # [B, T, H, d]
         mixed = attend(query, key, value, mask, cache, dropout)
         x = x + nn.functional.dropout(self.attention_out(mixed), dropout)
-        inner = nn.functional.gelu(self.mlp_in(self.mlp_norm(x)), approximate=self.approximate)
+        inner = self._gelu(self.mlp_in(self.mlp_norm(x)))
         return x + nn.functional.dropout(self.mlp_out(inner), dropout)
+
+    def _gelu(self, x: Tensor) -> Tensor:
+        if self.training or self.approximate == "none" or x.dtype != torch.float32:
+            return nn.functional.gelu(x, approximate=self.approximate)
+        # In transformers' order: GPT-2 turns the fused kernel's last bit into 3e-3 of a logit.
+        return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x.pow(3))))
+
+
+class GPT2Format(ForeignFormat):
+    """transformers' `GPT2LMHeadModel`."""
+
+    names: ClassVar = {
+        "embedding": "transformer.wte",
+        "positions": "transformer.wpe",
+        "blocks.{}.attention_norm": "transformer.h.{}.ln_1",
+        "blocks.{}.qkv": "transformer.h.{}.attn.c_attn",
+        "blocks.{}.attention_out": "transformer.h.{}.attn.c_proj",
+        "blocks.{}.mlp_norm": "transformer.h.{}.ln_2",
+        "blocks.{}.mlp_in": "transformer.h.{}.mlp.c_fc",
+        "blocks.{}.mlp_out": "transformer.h.{}.mlp.c_proj",
+        "norm": "transformer.ln_f",
+        "head": "lm_head",
+    }
+    transposed = ("qkv", "attention_out", "mlp_in", "mlp_out")
+    not_weights = r"\.attn\.(masked_)?bias$"  # the causal mask
+
+    def canonical(self, stored_name: str) -> str:
+        is_whole = stored_name.startswith(("transformer.", "lm_head."))
+        return stored_name if is_whole else f"transformer.{stored_name}"
+
+    def describe_config(self, config: Mapping[str, Any]) -> Description | None:
+        if config["model_type"] != "gpt2":
+            return None
+        activations = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
+        if (
+            config["activation_function"] not in activations
+            or not config["scale_attn_weights"]
+            or config["scale_attn_by_inverse_layer_idx"]
+            or config.get("add_cross_attention")
+        ):
+            return None
+        options = {
+            "layers": config["n_layer"],
+            "heads": config["n_head"],
+            "width": config["n_embd"],
+            "mlp_width": config["n_inner"] or 0,
+            "activation": activations[config["activation_function"]],
+            "tie_embeddings": config["tie_word_embeddings"],
+            "norm_eps": config["layer_norm_epsilon"],
+        }
+        return Description(options, config["vocab_size"], config["n_positions"])
+
+    def describe_tensors(
+        self, shapes: Mapping[str, Shape], options: Mapping[str, Any]
+    ) -> Description | None:
+        if not {"transformer.wte.weight", "transformer.wpe.weight"} <= shapes.keys():
+            return None
+        require_heads(options)
+        vocab_size, width = shapes["transformer.wte.weight"]
+        shown = {"width": width, "layers": sum(name.endswith(".ln_1.weight") for name in shapes)}
+        return Description({**options, **shown}, vocab_size, shapes["transformer.wpe.weight"][0])
+
+    def transformers_config(
+        self, config: GPTConfig, vocab_size: int, context: int
+    ) -> dict[str, Any]:
+        return {
+            "model_type": "gpt2",
+            "vocab_size": vocab_size,
+            "n_positions": context,
+            "n_layer": config.layers,
+            "n_head": config.heads,
+            "n_embd": config.width,
+            "n_inner": config.mlp_width,
+            "activation_function": "gelu_new" if config.activation == "gelu_tanh" else "gelu",
+            "tie_word_embeddings": config.tie_embeddings,
+            "layer_norm_epsilon": config.norm_eps,
+            **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout),
+        }
 
 
 class GPT(LanguageModel):
     Config = GPTConfig
+    foreign_format = GPT2Format()
     supports_documents = True
     supports_cache = True
     config: GPTConfig

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -38,6 +38,11 @@ class ModelSpec(BaseModel):
     """Number of token ids, without padding."""
     context: int
     """The longest text, in tokens, that the model is built for."""
+
+    @classmethod
+    def of(cls, arch: str, config: ModelConfig, vocab_size: int, context: int) -> Self:
+        options = config.model_dump(mode="json", exclude={"vocab_size"})
+        return cls(arch=arch, options=options, vocab_size=vocab_size, context=context)
 
     def config(self) -> ModelConfig:
         return architecture(self.arch).Config.parse(self.options)
@@ -79,12 +84,8 @@ def resolve_spec(options: Mapping[str, Any], *, vocab_size: int, context: int) -
             f"model.vocab_size: {config.vocab_size} is fewer than the tokenizer's {vocab_size} "
             "ids. Raise it, or leave it out."
         )
-    return ModelSpec(
-        arch=arch,
-        options=config.model_dump(mode="json", exclude={"vocab_size"}),
-        vocab_size=config.vocab_size or vocab_size,
-        context=context,
-    )
+    vocab_size = config.vocab_size or vocab_size
+    return ModelSpec.of(arch, config.resolved(vocab_size, context), vocab_size, context)
 
 
 def supports_documents(spec: ModelSpec) -> bool:

@@ -1,0 +1,149 @@
+"""Any causal language model of transformers, behind the zoo's interface."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from models.base import LanguageModel
+from models.cache import Cache
+from models.errors import ModelError
+from models.foreign import ForeignFormat
+from models.hf_config import TransformersConfig, context_of, make_config
+from models.layers.attention import token_positions
+from models.layers.vocabulary import Head
+from models.loss import IGNORED
+
+PLAIN_MODEL_TYPES = frozenset(
+    {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo", "olmo2", "phi3"}
+    | {"qwen2", "qwen3", "qwen3_moe", "smollm3"}
+)
+"""Types, each tested, whose logits are one matrix product and whose attention restarts with
+`position_ids`. Others may cap or scale their logits, so they make all of them themselves."""
+
+_CACHE_KEYS = ("past_key_values", "cache_params", "cache")  # by model and release
+
+
+class TransformersFormat(ForeignFormat):
+    """The files of the model that `TransformersModel` wraps."""
+
+    def canonical(self, stored_name: str) -> str:
+        return f"wrapped.{stored_name}"
+
+
+class TransformersModel(LanguageModel):
+    Config = TransformersConfig
+    foreign_format = TransformersFormat()
+    config: TransformersConfig
+
+    def __init__(self, config: TransformersConfig, vocab_size: int, context: int) -> None:
+        from transformers import AutoModelForCausalLM
+        from transformers.initialization import no_init_weights
+
+        super().__init__(config, vocab_size, context)
+        settings = make_config(config.config, vocab_size, context)
+        try:
+            with no_init_weights():
+                self.wrapped: Any = AutoModelForCausalLM.from_config(
+                    settings, dtype=torch.float32, trust_remote_code=False
+                )
+        except (ValueError, AssertionError, TypeError, ZeroDivisionError) as error:
+            raise ModelError(f"model.config: transformers cannot build it: {error}") from error
+        self.wrapped.tie_weights()
+        self.head = Head(vocab_size, 0, tied_to=self.wrapped.get_output_embeddings())
+        # Set past nn.Module, which would list the blocks' parameters under a second name.
+        self.__dict__["blocks"] = _largest_list(self.wrapped)
+        self._is_plain = self.keeps_documents_apart(config)
+        arguments = inspect.signature(self.wrapped.forward).parameters
+        self._cache_key = next((key for key in _CACHE_KEYS if key in arguments), "")
+        self._trims_logits = "logits_to_keep" in arguments
+        self.supports_cache = bool(self._cache_key) and "use_cache" in arguments
+        self.bounded_context = context_of(settings) is not None
+
+    @classmethod
+    def keeps_documents_apart(cls, config: TransformersConfig) -> bool:
+        return config.config["model_type"] in PLAIN_MODEL_TYPES
+
+    def hidden(
+        self, tokens: Tensor, documents: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        inputs = {}
+        if documents is not None:
+            inputs["position_ids"] = token_positions(tokens, documents, None)
+        return self._run(self.wrapped.base_model, tokens, cache, **inputs).last_hidden_state
+
+    def initialize(self, module: nn.Module) -> None:
+        from transformers import PreTrainedModel
+
+        # A composite model has several sets of rules, and the innermost applies.
+        owners = [m for m in self.wrapped.modules() if isinstance(m, PreTrainedModel)]
+        owner = next((m for m in reversed(owners) if module in m.modules()), None)
+        if owner is not None:
+            if type(module).__module__.startswith("torch.") and not isinstance(module, nn.Linear):
+                super().initialize(module)  # some models leave these as their constructor does
+            owner._init_weights(module)
+
+    def checkpoint_activations(self, enabled: bool) -> None:
+        if enabled == self.recomputes_activations:
+            return
+        if not self.wrapped.supports_gradient_checkpointing:
+            raise ModelError(
+                f"cluster.activation_checkpointing: {type(self.wrapped).__name__} has none."
+            )
+        super().checkpoint_activations(enabled)
+        renamed = hasattr(self.wrapped, "activation_checkpointing_enable")
+        prefix = "activation_checkpointing" if renamed else "gradient_checkpointing"
+        getattr(self.wrapped, f"{prefix}_{'enable' if enabled else 'disable'}")()
+
+    def attention_width(self) -> int:
+        text = self.wrapped.config.get_text_config()
+        heads = getattr(text, "num_attention_heads", None)
+        if not isinstance(heads, int) or not heads:
+            return 0
+        head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        return int(len(self.blocks) * heads * head_width)
+
+    def _predict(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None,
+        documents: Tensor | None,
+        cache: Cache | None,
+        last_only: bool,
+    ) -> Tensor:
+        if self._is_plain:
+            return super()._predict(tokens, targets, documents, cache, last_only)
+        inputs = {"logits_to_keep": 1} if last_only and self._trims_logits else {}
+        logits = self._run(self.wrapped, tokens, cache, **inputs).logits
+        if targets is None:
+            return logits[:, -1:] if last_only else logits
+        return nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"
+        )
+
+    def _run(self, module: nn.Module, tokens: Tensor, cache: Cache | None, **inputs: Any) -> Any:
+        if cache is None:
+            return module(input_ids=tokens, use_cache=False, return_dict=True, **inputs)
+        memory = cache.layer(0)
+        inputs[self._cache_key] = memory.state
+        output = module(input_ids=tokens, use_cache=True, return_dict=True, **inputs)
+        memory.state = output[self._cache_key]
+        return output
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep rotary frequencies in fp32 when the module is cast."""
+        exact = {name: b for name, b in self.named_buffers() if name.endswith("inv_freq")}
+        super()._apply(fn, recurse)
+        for name, buffer in exact.items():
+            owner, _, attribute = name.rpartition(".")
+            if not buffer.is_meta:
+                moved = buffer.to(self.get_buffer(name).device)
+                setattr(self.get_submodule(owner), attribute, moved)
+        return self
+
+
+def _largest_list(model: nn.Module) -> nn.ModuleList:
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda found: len(list(found.parameters())), default=nn.ModuleList())

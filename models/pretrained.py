@@ -1,0 +1,109 @@
+"""Models that were saved elsewhere: a Hugging Face folder, or a bare weights file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from models.errors import ModelError
+from models.foreign import Description, ForeignFormat, ForeignWeights, misfit
+from models.hf_config import as_json, context_of, make_config, read_config
+from models.tensor_files import TensorFiles
+from models.weights import Weights
+from models.zoo import ARCHITECTURES, ModelSpec, architecture, build_skeleton, resolve_spec
+
+OWN_MODEL_TYPE = "headrace"
+"""The `model_type` of an exported model that transformers has no class for."""
+
+UNSTATED_CONTEXT = 2048
+"""The context of a model that has no limit, or does not say."""
+
+
+def read_folder(folder: Path, *, native: bool = True) -> tuple[ModelSpec, Weights]:
+    """The model in a Hugging Face folder; one of our own architectures if `native` and it fits."""
+    settings = read_config(str(folder))
+    if settings.get("model_type") == OWN_MODEL_TYPE:
+        try:
+            spec = ModelSpec.model_validate(settings.get("spec"))
+        except ValidationError as error:
+            raise ModelError(f"{folder}/config.json does not describe a model: {error}") from error
+        return spec, ForeignWeights(build_skeleton(spec), ForeignFormat(), TensorFiles(folder))
+    try:
+        config = make_config(settings)
+    except ModelError as error:
+        raise ModelError(f"{folder}/config.json: {error}") from error
+    settings, files = as_json(config), TensorFiles(folder)
+    for arch in ARCHITECTURES if native else ():
+        layout = architecture(arch).foreign_format
+        if description := layout.describe_config(settings):
+            spec = _spec(arch, description, UNSTATED_CONTEXT)
+            return spec, ForeignWeights(build_skeleton(spec), layout, files)
+    vocab_size = config.get_text_config().vocab_size
+    description = Description({"config": settings}, vocab_size, context_of(config))
+    spec = _spec("hf", description, UNSTATED_CONTEXT)
+    skeleton = build_skeleton(spec)
+    try:
+        return spec, ForeignWeights(skeleton, skeleton.foreign_format, files)
+    except ModelError:  # transformers renames or merges the tensors of some models as it loads
+        return spec, _LoadedByTransformers(folder)
+
+
+def read_weights_file(
+    file: Path,
+    options: Mapping[str, Any] | None = None,
+    *,
+    vocab_size: int | None = None,
+    context: int = UNSTATED_CONTEXT,
+) -> tuple[ModelSpec, Weights]:
+    """The model in a state dict. The recipe's `options` say what its tensors do not show."""
+    files, keys = TensorFiles(file), dict(options or {})
+    asked = keys.pop("arch", None)
+    for arch in ARCHITECTURES if asked is None else [str(asked)]:
+        layout = architecture(arch).foreign_format
+        shapes = {layout.canonical(name): shape for name, shape in files.shapes.items()}
+        if description := layout.describe_tensors(shapes, keys):
+            spec = _spec(arch, description, context)
+            return spec, ForeignWeights(build_skeleton(spec), layout, files)
+    if asked is None or vocab_size is None:
+        raise ModelError(
+            f"{file} is not a GPT-2, Llama or gated-state-spaces state dict. "
+            "Use it as init_from, and describe the model with model.arch and its keys."
+        )
+    spec = resolve_spec({"arch": asked, **keys}, vocab_size=vocab_size, context=context)
+    skeleton = build_skeleton(spec)
+    layout = skeleton.foreign_format if asked == "hf" else ForeignFormat()
+    return spec, ForeignWeights(skeleton, layout, files)
+
+
+def _spec(arch: str, description: Description, context: int) -> ModelSpec:
+    config = architecture(arch).Config.parse(description.options)
+    return ModelSpec.of(arch, config, description.vocab_size, description.context or context)
+
+
+class _LoadedByTransformers:
+    """Holds the whole model, in the precision of its files."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoModelForCausalLM
+
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False
+        )
+        problems = [
+            *(f"{name} is missing" for name in sorted(report["missing_keys"])),
+            *(
+                f"{name} is {list(found)}, not {list(wanted)}"
+                for name, found, wanted in sorted(report["mismatched_keys"])
+            ),
+            *(f"{name} is left over" for name in sorted(report["unexpected_keys"])),
+        ]
+        if problems:
+            raise misfit(folder, problems)
+        self._tensors: dict[str, Tensor] = model.state_dict()
+
+    def tensor(self, name: str) -> Tensor:
+        value = self._tensors[name.removeprefix("wrapped.")]
+        return value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)

@@ -1,0 +1,211 @@
+"""Opens a MODEL: a run, RUN@STEP, a Hugging Face folder, a hub id or a weights file."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from models.base import LanguageModel
+from models.foreign import misfit
+from models.pretrained import read_folder, read_weights_file
+from models.resize import continue_from
+from models.weights import Weights, load_model, stored_tensors
+from models.zoo import ModelSpec, build_skeleton
+from pipeline.buckets import SCHEMES
+from pipeline.data.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer
+from pipeline.data.tokenizers.base import SETTINGS_FILE
+from pipeline.errors import RunError, UserError
+from pipeline.evaluate import download
+from pipeline.evaluate.devices import choose_device
+from pipeline.secrets import redact
+from pipeline.store.checkpoints import Checkpoint
+from pipeline.store.fragments import DamagedCheckpointError
+from pipeline.store.run import RunFolder, runs_in, split_step
+from pipeline.store.storage import open_storage
+
+Stored = tuple[ModelSpec, Weights]
+
+_CHECKPOINT_FOLDER = re.compile(r"(.+)/checkpoints/step-(\d+)/?")
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
+_DEFAULT_STORAGE = "runs"
+
+
+class Origin(ABC):
+    """A model that has been found. Each part is read when it is first asked for."""
+
+    reference: str
+    """Pinned to a step or revision: opening it again gives the same weights."""
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._stored[0]
+
+    @property
+    def weights(self) -> Weights:
+        return self._stored[1]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """`None` for a weights file, or a folder without a tokenizer."""
+        return self._read_tokenizer()
+
+    def text_tokenizer(self, name: str | None = None) -> Tokenizer:
+        """The model's own tokenizer, or the one that `name` gives."""
+        tokenizer = load_tokenizer(name) if name else self.tokenizer
+        if tokenizer is None:
+            raise UserError(f"{self.reference} has no tokenizer. Name one with --tokenizer.")
+        if tokenizer.eot >= self.spec.vocab_size or (
+            name and tokenizer.vocab_size > self.spec.vocab_size
+        ):
+            raise UserError(
+                f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} ids, but "
+                f"{self.reference} has only {self.spec.vocab_size:,}."
+            )
+        return tokenizer
+
+    @abstractmethod
+    def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
+        """The model as it was saved. A recipe's `options` say what its files do not."""
+
+    def _read_tokenizer(self) -> Tokenizer | None:
+        return None
+
+    @cached_property
+    def _stored(self) -> Stored:
+        return self.read({})
+
+
+class RunOrigin(Origin):
+    def __init__(self, run: RunFolder, step: int | None) -> None:
+        self.run, self.checkpoint = run, run.checkpoint(step)
+        self.reference = f"{run.url}@{self.checkpoint.step}"
+
+    def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
+        spec = ModelSpec.model_validate(self.checkpoint.manifest.model)
+        return spec, checkpoint_weights(self.checkpoint)
+
+    def _read_tokenizer(self) -> Tokenizer:
+        return restore_tokenizer(self.run.tokenizer_files())
+
+
+class FolderOrigin(Origin):
+    def __init__(self, folder: Path, reference: str) -> None:
+        self.folder, self.reference = folder, reference
+
+    def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
+        return read_folder(self.folder, native=options.get("arch") != "hf")
+
+    def _read_tokenizer(self) -> Tokenizer | None:
+        if not any((self.folder / name).exists() for name in download.VOCABULARY_FILES):
+            return None
+        files = load_tokenizer(str(self.folder)).files()
+        settings = json.loads(files[SETTINGS_FILE])
+        if settings["name"] == str(self.folder):  # a path in a cache tells a reader nothing
+            settings["name"] = self.reference
+        return restore_tokenizer(files | {SETTINGS_FILE: json.dumps(settings, indent=1).encode()})
+
+
+class FileOrigin(Origin):
+    def __init__(self, file: Path) -> None:
+        # Not resolved: in the hub's cache, only the link's name shows the file's format.
+        self.file, self.reference = file, str(file.absolute())
+
+    def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
+        return read_weights_file(self.file, options, **sizes)
+
+
+def open_model(ref: str) -> Origin:
+    """Finds a model. What exists here wins over the hub, and over a step after an "@"."""
+    ref = ref.removeprefix("file://")
+    if not ref.strip():
+        raise UserError("The model's name is empty. Give a run, a folder or a hub id.")
+    if match := _CHECKPOINT_FOLDER.fullmatch(ref):
+        ref = f"{match[1]}@{match[2]}"
+    if ref.startswith(SCHEMES):
+        return _open_in_bucket(ref)
+    if "://" in ref:
+        raise UserError(f"{redact(ref)} cannot hold a model. Use a path, s3://, gs:// or a hub id.")
+    path = Path(ref).expanduser()
+    if path.is_file():
+        return FileOrigin(path)
+    if (path / "config.json").is_file():
+        return FolderOrigin(path.resolve(), str(path.resolve()))
+    hub_id = _HUB_ID.fullmatch(ref)
+    if hub_id and not Path(hub_id[1].partition("/")[0]).exists():
+        return _open_on_hub(*hub_id.groups())
+    return _open_run(*((ref, None) if path.exists() else split_step(ref)))
+
+
+def starting_point(
+    ref: str, options: Mapping[str, Any], *, vocab_size: int, context: int
+) -> Stored:
+    """The model that `init_from: ref` starts from, given the recipe's `model:` mapping."""
+    source, weights = open_model(ref).read(options, vocab_size=vocab_size, context=context)
+    return continue_from(source, weights, options, vocab_size=vocab_size, context=context)
+
+
+def load(ref: str, device: str = "cpu") -> tuple[LanguageModel, Tokenizer]:
+    """A model in fp32 and evaluation mode, with its tokenizer."""
+    origin = open_model(ref)
+    tokenizer = origin.text_tokenizer()
+    return load_model(origin.spec, origin.weights, choose_device(device)), tokenizer
+
+
+def checkpoint_weights(checkpoint: Checkpoint) -> Weights:
+    """A checkpoint's parameters and buffers, each read and verified when it is asked for."""
+    return _CheckpointWeights(checkpoint)
+
+
+class _CheckpointWeights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        manifest = checkpoint.manifest
+        self._wanted = stored_tensors(build_skeleton(ModelSpec.model_validate(manifest.model)))
+        # They differ if a user's own class has been edited since.
+        problems = [f"{name} is left over" for name in manifest.shapes if name not in self._wanted]
+        for name, tensor in self._wanted.items():
+            if name not in manifest.shapes:
+                problems.append(f"{name} is missing")
+            elif list(manifest.shapes[name]) != list(tensor.shape):
+                problems.append(f"{name} is {manifest.shapes[name]}, not {list(tensor.shape)}")
+        if problems:
+            raise misfit(checkpoint.url, problems)
+
+    def tensor(self, name: str) -> Tensor:
+        try:
+            value = torch.from_numpy(self._checkpoint.tensor(name))
+        except DamagedCheckpointError as error:
+            raise RunError(f"{self._checkpoint.url} is damaged: {error}.") from None
+        wanted = self._wanted[name]
+        return value if wanted.is_floating_point() else value.to(wanted.dtype)
+
+
+def _open_run(url: str, step: int | None) -> RunOrigin:
+    name, at, rest = url.rpartition("@")
+    if at and "/" not in rest and (run := RunFolder(name)).exists():
+        steps = ", ".join(map(str, run.checkpoints.steps())) or "none"
+        raise UserError(f"{rest!r} is not a step's number. {run.url} has checkpoints: {steps}.")
+    return RunOrigin(RunFolder.existing(url), step)
+
+
+def _open_in_bucket(url: str) -> Origin:
+    storage = open_storage(url)
+    if storage.read_json("config.json") is None:
+        return _open_run(*split_step(url))
+    return FolderOrigin(download.from_bucket(storage), storage.url)
+
+
+def _open_on_hub(repository: str, revision: str | None) -> FolderOrigin:
+    near = runs_in(_DEFAULT_STORAGE) if Path(_DEFAULT_STORAGE).is_dir() else []
+    hint = f" These runs exist: {', '.join(near[:20])}." if near else ""
+    try:
+        folder = download.from_hub(repository, revision)
+    except UserError as error:
+        raise UserError(f"{repository} is not a run, folder or file here. {error}{hint}") from None
+    return FolderOrigin(folder, f"{repository}@{folder.name}")
