@@ -112,10 +112,11 @@ class ChatTemplate:
         return reply in self._render(probe)
 
     def _escaped(self, messages: Sequence[Message]) -> list[Message]:
-        return [
-            {key: self._marker_start.sub(rf"\1{_BREAK}", text) for key, text in message.items()}
-            for message in messages
-        ]
+        def escape(text: str) -> str:
+            has_marker = self._marker.search(text)  # much quicker than the substitution
+            return self._marker_start.sub(rf"\1{_BREAK}", text) if has_marker else text
+
+        return [{key: escape(text) for key, text in message.items()} for message in messages]
 
     def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         try:

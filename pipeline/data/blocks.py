@@ -1,0 +1,124 @@
+"""The work of a pool actor: a raw block in, shuffled rows out. It reads no files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.config.data import DataConfig, Source
+from pipeline.data.chat import conversation_cells
+from pipeline.data.documents import Document, Origin, Parser, Tally, is_held_out
+from pipeline.data.formats.slices import Malformed
+from pipeline.data.packing import NOBODY, Packed, pack_chats, pack_text, repack_text
+from pipeline.data.rows import UNTRAINED, Cells
+from pipeline.data.seeding import derive, permutation
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.data.walk import Place, RawBlock
+
+Earlier = Sequence[Sequence[int]]
+"""A `[seq_len, rows taken]` for each row length that a branch's ancestors read this block at."""
+
+
+@dataclass(frozen=True)
+class Block:
+    place: Place
+    next: Place
+    cells: Cells  # [n, seq_len + 1]
+    targets: list[int]  # of each row
+    tally: Tally
+    # For `inspect`: the document of each cell, and where each document is from.
+    owners: NDArray[np.int32] | None = None
+    origins: Sequence[Origin] = ()
+
+
+@dataclass
+class Packer:
+    source: Source
+    data: DataConfig
+    tokenizer: Tokenizer
+    seed: int
+    holdout: float = 0
+    traces: bool = False
+
+    def blocks(self, raw: RawBlock, earlier: Earlier = ()) -> list[Block]:
+        """One block for each of the raw block's repeats."""
+        tally = Tally()
+        documents = self.parse(raw, tally)
+        if self.holdout:
+            kept = [d for d in documents if not is_held_out(d.content, self.holdout)]
+            tally.counts["held_out"] += len(documents) - len(kept)
+            documents = kept
+        blocks = []
+        tokenized = None
+        for repeat in range(raw.repeats):
+            place = raw.place._replace(epoch=raw.place.epoch + repeat)
+            if earlier and not repeat:
+                packed, counted = self._continue(documents, place, earlier), Tally()
+            else:
+                if tokenized is None:
+                    tokenized = self.tokenize(documents, tally, self.data.seq_len)
+                packed, counted = self._shuffled(tokenized, place, self.data.seq_len), tally
+            targets = np.count_nonzero(packed.cells < UNTRAINED, axis=1).tolist()
+            after = raw.next._replace(epoch=raw.next.epoch + repeat)
+            blocks.append(Block(place, after, packed.cells, targets, counted))
+            if self.traces:
+                origins = [document.origin for document in documents]
+                blocks[-1] = replace(blocks[-1], owners=packed.owners, origins=origins)
+        return blocks
+
+    def parse(self, raw: RawBlock, tally: Tally) -> list[Document]:
+        return Parser(self.source, self.data, self.tokenizer, self.seed).documents(raw, tally)
+
+    def tokenize(self, documents: list[Document], tally: Tally, seq_len: int) -> list[NDArray]:
+        """Ids for text, and cells for a conversation. Empty for a document that is of no use."""
+        if self.source.format == "chat":
+            return [self._chat(document, tally, seq_len) for document in documents]
+        contents: list[Any] = [document.content for document in documents]
+        encoded = iter(self.tokenizer.encode_batch([c for c in contents if isinstance(c, bytes)]))
+        ids = [next(encoded) if isinstance(content, bytes) else content for content in contents]
+        tally.counts["empty"] += sum(not len(document) for document in ids)
+        return ids
+
+    def _chat(self, document: Document, tally: Tally, seq_len: int) -> Cells:
+        from pipeline.data.tokenizers.templates import RefusedChat
+
+        assert isinstance(document.content, list)
+        try:
+            cells, is_cut = conversation_cells(document.content, self.tokenizer, seq_len + 1)
+        except RefusedChat as error:
+            tally.refuse(document.origin, Malformed(str(error)))
+            return np.empty(0, np.uint32)
+        tally.counts["cut"] += is_cut
+        tally.counts["no_targets"] += not len(cells)
+        return cells
+
+    def pack(self, tokenized: list[NDArray], order: Sequence[int], seq_len: int) -> Packed:
+        order = [n for n in order if len(tokenized[n])]
+        if self.source.format == "chat":
+            return pack_chats(tokenized, order, seq_len, self.tokenizer.eot)
+        return pack_text(tokenized, order, seq_len, self.tokenizer.eot, self.traces)
+
+    def _shuffled(self, tokenized: list[NDArray], place: Place, seq_len: int) -> Packed:
+        seed = derive(self.seed, "documents", place.epoch, place.block)
+        packed = self.pack(tokenized, permutation(seed, len(tokenized)).tolist(), seq_len)
+        return self._permuted(packed, place)
+
+    def _permuted(self, packed: Packed, place: Place) -> Packed:
+        seed = derive(self.seed, "rows", place.epoch, place.block)
+        return packed.select(permutation(seed, len(packed.cells)))
+
+    def _continue(self, documents: list[Document], place: Place, earlier: Earlier) -> Packed:
+        """What is left of a block that was begun with rows of another length."""
+        lengths = [seq_len for seq_len, _ in earlier] + [self.data.seq_len]
+        packed = self._shuffled(self.tokenize(documents, Tally(), lengths[0]), place, lengths[0])
+        for (_, taken), seq_len in zip(earlier, lengths[1:], strict=True):
+            left = packed.select(np.arange(taken, len(packed.cells)))
+            if self.source.format == "chat" and left.owners is not None:
+                order = np.unique(left.owners[left.owners != NOBODY]).tolist()
+                packed = self.pack(self.tokenize(documents, Tally(), seq_len), order, seq_len)
+            else:
+                packed = repack_text(left, seq_len, self.tokenizer.eot)
+            packed = self._permuted(packed, place)
+        return packed

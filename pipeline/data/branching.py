@@ -1,0 +1,59 @@
+"""Carries a run's place in its data over to a branch with another recipe."""
+
+from typing import Any
+
+from pipeline.data.cursor import Cursor
+from pipeline.data.inputs import READING_KEYS
+from pipeline.data.spec import StreamSpec
+from pipeline.data.tokenizers import prepare_tokenizer
+from pipeline.errors import UserError
+
+
+def carry_cursor(cursor: dict[str, Any], old: StreamSpec, new: StreamSpec) -> dict[str, Any]:
+    """A source stays if it holds the same files and reads them the same way, wherever they are.
+    It keeps its order and position. Any other source starts at its beginning."""
+    before, after = Cursor.load(cursor, old.recipe), Cursor.load(None, new.recipe)
+    after.step = before.step
+    unmatched = list(range(len(before.sources)))
+    matches = []
+    for n in range(len(after.sources)):
+        match = next((m for m in unmatched if _is_same_source(old, m, new, n)), None)
+        matches.append(match)
+        if match is None:
+            continue
+        unmatched.remove(match)
+        _refuse_another_order(old, new, new.inputs.sources[n].name)
+        state = after.sources[n] = before.sources[match]
+        if old.recipe.data.seq_len != new.recipe.data.seq_len and (state.row or state.earlier):
+            state.earlier, state.row = [*state.earlier, [old.recipe.data.seq_len, state.row]], 0
+    if matches == list(range(len(before.sources))):
+        after.weights = before.weights
+    epochs, weights = new.recipe.data.epochs, new.recipe.data.weights_at(after.step + 1)
+    drawn = [state for state, weight in zip(after.sources, weights, strict=True) if weight]
+    if epochs is not None and all(state.place.epoch >= epochs for state in drawn):
+        raise UserError(
+            f"data.epochs is {epochs}, and at step {after.step} the parent had already finished "
+            "that many. Raise it, or add a source."
+        )
+    return after.to_json()
+
+
+def _is_same_source(old: StreamSpec, m: int, new: StreamSpec, n: int) -> bool:
+    was, now = old.recipe.data.sources[m], new.recipe.data.sources[n]
+    reads_alike = all(getattr(was, key) == getattr(now, key) for key in READING_KEYS)
+    return reads_alike and old.inputs.sources[m].holds_the_same_as(new.inputs.sources[n])
+
+
+def _refuse_another_order(old: StreamSpec, new: StreamSpec, name: str) -> None:
+    for section, key in (("data", "block_bytes"), ("data", "open_files"), ("eval", "holdout")):
+        was, now = (getattr(getattr(spec.recipe, section), key) for spec in (old, new))
+        if was != now:
+            raise UserError(
+                f"{section}.{key} cannot change from {was} to {now} in a branch that goes on "
+                f"reading {name}. Keep it, or use init_from to start the data afresh."
+            )
+    grown = prepare_tokenizer(new.recipe, old.tokenizer)
+    if new.tokenizer.fingerprint not in (old.tokenizer.fingerprint, grown.fingerprint):
+        raise UserError(
+            f"data.tokenizer: a branch keeps its parent's tokenizer, {old.tokenizer.name}."
+        )

@@ -1,0 +1,110 @@
+"""Runs the stream on Ray and deals each step's rows to the ranks. Nothing else here knows Ray.
+
+read task  ->  actor pool          ->  dealer             ->  ranks
+raw blocks     tokenizes and packs     mixes, keeps steps     fetch ahead
+"""
+
+import contextlib
+import pickle
+import queue
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from pipeline.data.dealer.actor import Dealer, cursor_step
+from pipeline.data.mixer import batch_of
+from pipeline.data.rows import Batch
+from pipeline.data.spec import StreamSpec
+
+
+@dataclass(frozen=True)
+class DealerHandle:
+    actor: Any
+    first_step: int
+    masks_attention: bool
+
+
+def start_dealer(
+    spec: StreamSpec,
+    cursor: dict[str, Any] | None,
+    *,
+    world: int,
+    actors: int,
+    environment: Mapping[str, str],
+) -> DealerHandle:
+    """Returns at once. The dealer serves one pass of `deal` for each of `world` ranks."""
+    # Pickled, so that nothing in it is imported before the environment is set.
+    actor = ray.remote(num_cpus=0, max_concurrency=world + actors + 100)(Dealer).remote(
+        dict(environment), pickle.dumps(spec), cursor, world, actors
+    )
+    return DealerHandle(actor, cursor_step(cursor) + 1, spec.recipe.data.masks_attention)
+
+
+def deal(handle: DealerHandle, rank: int) -> Iterator[Batch]:
+    """A rank's share of each step. Fetching starts now, and stays a call ahead."""
+    fetched: queue.Queue[list[Batch] | BaseException] = queue.Queue(maxsize=1)
+    is_closed = threading.Event()
+
+    def fetch() -> None:
+        step = handle.first_step
+        while not is_closed.is_set():
+            try:
+                batches = fetch_batches(handle, rank, step)
+            except BaseException as error:
+                fetched.put(error)
+                return
+            fetched.put(batches)
+            if not batches:
+                return
+            step += len(batches)
+
+    def batches() -> Iterator[Batch]:
+        try:
+            while some := fetched.get():
+                if isinstance(some, BaseException):
+                    raise some
+                yield from some
+        finally:
+            is_closed.set()
+            with contextlib.suppress(queue.Empty):
+                fetched.get_nowait()
+
+    threading.Thread(target=fetch, name="headrace-deal", daemon=True).start()
+    return batches()
+
+
+def fetch_batches(handle: DealerHandle, rank: int, step: int) -> list[Batch]:
+    """One call to the dealer. No batches means that there are no more."""
+    reply = ray.get(handle.actor.fetch.remote(rank, step))
+    if isinstance(reply, Exception):  # returned, as Ray would wrap a raised one in a traceback
+        raise reply
+    cells, counts, facts = reply
+    batches, start = [], 0
+    for count, pickled in zip(counts, facts, strict=True):
+        rows = cells[start : start + count]
+        batches.append(batch_of(rows, pickle.loads(pickled), handle.masks_attention))
+        start += count
+    return batches
+
+
+def stop_dealer(handle: DealerHandle) -> None:
+    """Frees the dealer, and with it the read task and the pool, which it owns."""
+    ray.kill(handle.actor)
+
+
+def dealer_stacks(handle: DealerHandle, timeout: float) -> str:
+    """What the data stage is doing."""
+    try:
+        return ray.get(handle.actor.report.remote(), timeout=timeout)
+    except ray.exceptions.GetTimeoutError:
+        return f"The dealer did not answer within {timeout:g} s."
+    except ray.exceptions.RayError:
+        return "The dealer is dead."
+
+
+def data_actor_pids(handle: DealerHandle) -> dict[str, list[int]]:
+    """The process ids of the `dealer`, the `reader` and the `pool`, so far as they have started."""
+    return ray.get(handle.actor.pids.remote())

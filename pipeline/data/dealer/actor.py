@@ -1,0 +1,144 @@
+"""The dealer: mixes in a thread, and keeps each step until every rank has fetched it."""
+
+import asyncio
+import os
+import pickle
+import sys
+import threading
+import traceback
+from typing import Any
+
+import numpy as np
+import ray
+
+from pipeline.data.cursor import Cursor
+from pipeline.data.dealer.supply import PoolSupply, portable
+from pipeline.data.mixer import Mixer
+from pipeline.data.rows import Cells
+
+# A call costs the dealer about a millisecond, so one brings a rank many steps if they are ready.
+_RANK_CELLS_A_CALL = 1 << 18
+_MOST_CELLS_A_CALL = 1 << 25  # over all ranks; twice this is held
+_MOST_STEPS_A_CALL = 128
+_GATHER_SECONDS = 0.02
+
+Reply = tuple[Cells, list[int], list[bytes]]
+
+
+class Dealer:
+    def __init__(
+        self,
+        environment: dict[str, str],
+        pickled_spec: bytes,
+        cursor: dict[str, Any] | None,
+        world: int,
+        actors: int,
+    ) -> None:
+        os.environ.update(environment)
+        self._setup = environment, pickled_spec
+        self._spec = pickle.loads(pickled_spec)
+        recipe = self._spec.recipe
+        self._saved = cursor
+        self._last_step = min(recipe.total_steps, recipe.train.stop_at or recipe.total_steps)
+        cells = min(_RANK_CELLS_A_CALL * world, _MOST_CELLS_A_CALL)
+        steps = cells // (recipe.train.batch_size * recipe.data.seq_len)
+        self._steps_a_call = min(_MOST_STEPS_A_CALL, max(1, steps))
+        # Everything below belongs to the event loop. The mixing thread posts to it.
+        self._loop = asyncio.get_event_loop()
+        self._steps: dict[int, tuple[Cells, bytes]] = {}
+        self._oldest = self._next = cursor_step(cursor) + 1
+        self._wanted = [self._oldest] * world
+        self._ending: Exception | bool = False
+        self._changed = asyncio.Event()
+        self._room = threading.Semaphore(2 * self._steps_a_call + 2)
+        me = ray.get_runtime_context().current_actor
+        self._supply = PoolSupply(self._spec, cursor, actors, me)
+        threading.Thread(target=self._mix, name="headrace-mix", daemon=True).start()
+
+    def _mix(self) -> None:
+        ending: Exception | bool = True
+        try:
+            cursor = Cursor.load(self._saved, self._spec.recipe)
+            steps = Mixer(self._spec, cursor, self._supply.next_block).steps()
+            while cursor_step(self._saved) < self._last_step and (step := next(steps, None)):
+                self._room.acquire()
+                self._loop.call_soon_threadsafe(self._add, step.cells, pickle.dumps(step.facts))
+                self._saved = step.facts["cursor"]
+        except Exception as error:
+            ending = portable(error)
+        self._loop.call_soon_threadsafe(self._end, ending)
+
+    def _add(self, cells: Cells, facts: bytes) -> None:
+        self._steps[self._next] = cells, facts
+        self._next += 1
+        self._changed.set()
+
+    def _end(self, ending: Exception | bool) -> None:
+        self._ending = ending
+        self._changed.set()
+
+    async def fetch(self, rank: int, step: int) -> Reply | Exception:
+        """A rank's rows of the steps that are ready, from `step` on."""
+        if step < self._wanted[rank]:
+            return RuntimeError(
+                f"Rank {rank} has had step {step}. Start a dealer for each attempt."
+            )
+        while step >= self._next and not self._ending:
+            self._changed.clear()
+            await self._changed.wait()
+        if step + self._steps_a_call > self._next and not self._ending:
+            await asyncio.sleep(_GATHER_SECONDS)
+        if step >= self._next and isinstance(self._ending, Exception):
+            return self._ending
+        end = min(self._next, step + self._steps_a_call)
+        steps = [self._steps[number] for number in range(step, end)]
+        shares = [_share(cells, rank, len(self._wanted)) for cells, _ in steps]
+        self._wanted[rank] = end
+        for number in range(self._oldest, min(self._wanted)):
+            del self._steps[number]
+            self._oldest = number + 1
+            self._room.release()
+        cells = np.concatenate(shares) if shares else np.empty((0, 0), np.uint32)
+        return cells, [len(share) for share in shares], [facts for _, facts in steps]
+
+    async def join(self, role: str, pid: int) -> tuple[dict[str, str], bytes]:
+        """The reader and each pool actor get their credentials here, and not through Ray Data,
+        which logs and exports its operators' arguments."""
+        self._supply.pids.setdefault(role, []).append(pid)
+        return self._setup
+
+    async def orders(self, generation: int) -> list[int] | None:
+        return await asyncio.to_thread(self._supply.take_orders, generation)
+
+    async def begin(self, stage: str, source: int, number: int, file: int | None = None) -> int:
+        return self._supply.begin(stage, source, number, file)
+
+    async def has_read(self, source: int, number: int) -> None:
+        self._supply.finish("reader", source, number)
+
+    async def pids(self) -> dict[str, list[int]]:
+        return {"dealer": [os.getpid()], "reader": [], "pool": []} | self._supply.pids
+
+    async def report(self) -> str:
+        behind = [rank for rank, step in enumerate(self._wanted) if step == self._oldest]
+        lines = [
+            f"The dealer has mixed up to step {self._next - 1}. "
+            f"Ranks {behind[:16]} have fetched least, up to step {self._oldest - 1}.",
+            self._supply.describe(),
+        ]
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            if thread.name.startswith("headrace") and thread.ident in frames:
+                stack = "".join(traceback.format_stack(frames[thread.ident]))
+                lines.append(f"{thread.name}:\n{stack}")
+        return "\n".join(lines)
+
+
+def cursor_step(cursor: dict[str, Any] | None) -> int:
+    return cursor["step"] if cursor else 0
+
+
+def _share(cells: Cells, rank: int, world: int) -> Cells:
+    each, extra = divmod(len(cells), world)
+    start = rank * each + min(rank, extra)
+    return cells[start : start + each + (rank < extra)]

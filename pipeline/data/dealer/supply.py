@@ -1,0 +1,180 @@
+"""The dealer's side of the pool: orders blocks ahead of need, and puts the results in order."""
+
+import logging
+import math
+import threading
+import traceback
+from collections import Counter, deque
+from typing import Any
+
+from pipeline.data.blocks import Block
+from pipeline.data.corpus import a_few
+from pipeline.data.cursor import Cursor
+from pipeline.data.spec import StreamSpec
+from pipeline.errors import RunError, UserError
+from pipeline.secrets import redact
+
+log = logging.getLogger(__name__)
+
+MOST_TRIES = 3
+"""Deaths on one block before its input is blamed."""
+
+Result = list[Block] | Exception
+
+
+def portable(error: Exception) -> Exception:
+    """An exception that any process can unpickle."""
+    if isinstance(error, UserError | RunError):
+        return (UserError if isinstance(error, UserError) else RunError)(str(error))
+    return RuntimeError(redact("".join(traceback.format_exception(error))))
+
+
+class PoolSupply:
+    def __init__(
+        self, spec: StreamSpec, saved: dict[str, Any] | None, actors: int, dealer: Any
+    ) -> None:
+        self._spec, self._actors, self._dealer = spec, actors, dealer
+        cursor = Cursor.load(saved, spec.recipe)
+        self._weights = spec.recipe.data.weights_at(cursor.step + 1)
+        self._lock = threading.Condition()
+        self.pids: dict[str, list[int]] = {}
+        # By source: where its next result starts, and that result's number.
+        self._starts = cursor.sources
+        self._taken = [0] * len(cursor.sources)
+        self._ordered = [0] * len(cursor.sources)
+        self._unpacked: list[deque[Block]] = [deque() for _ in cursor.sources]
+        self._results: dict[tuple[int, int], Result] = {}
+        self._orders: list[int] = []
+        self._recent: deque[int] = deque(maxlen=8 * actors + 8)
+        self._tries: Counter[tuple[str, int, int]] = Counter()
+        self._working_on: dict[tuple[str, int, int], int | None] = {}
+        self._generation = 0
+        self._failure: Exception | None = None
+        self._waiting_for: int | None = None
+        self._thread: threading.Thread | None = None
+
+    def next_block(self, source: int) -> Block:
+        if not self._unpacked[source]:
+            self._unpacked[source].extend(self._next_result(source))
+        return self._unpacked[source].popleft()
+
+    def _next_result(self, source: int) -> list[Block]:
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="headrace-pool", daemon=True)
+                self._thread.start()
+                for other, weight in enumerate(self._weights):
+                    self._order(other, 1 if weight else 0)
+            self._order(source, 1)
+            key, self._waiting_for = (source, self._taken[source]), source
+            self._lock.wait_for(lambda: key in self._results or self._failure)
+            result = self._failure or self._results.pop(key)
+            if isinstance(result, Exception):
+                raise result
+            assert result
+            self._taken[source] += 1
+            self._starts[source].place, self._starts[source].earlier = result[-1].next, []
+            self._waiting_for = None
+            # Two blocks for each actor keep the pool busy. Sources get them by their recent use.
+            self._recent.append(source)
+            share = self._recent.count(source) / len(self._recent)
+            self._order(source, min(self._taken[source], math.ceil((2 * self._actors + 1) * share)))
+            return result
+
+    def _order(self, source: int, ahead: int) -> None:
+        missing = self._taken[source] + ahead - self._ordered[source]
+        if missing > 0:
+            self._orders += [source] * missing
+            self._ordered[source] += missing
+            self._lock.notify_all()
+
+    def take_orders(self, generation: int) -> list[int] | None:
+        """The sources to read a block of next. None tells the reader to end."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._orders or generation != self._generation, timeout=10)
+            if generation != self._generation:
+                return None
+            orders, self._orders = self._orders, []
+            return orders
+
+    def _run(self) -> None:
+        """Ray Data replaces a dead pool actor itself. A dead reader ends the Dataset, so another
+        is started from the results that have been used."""
+        from pipeline.data.dealer.pool import run_dataset
+
+        fruitless = 0
+        while True:
+            with self._lock:
+                generation, taken = self._generation, list(self._taken)
+                starts = [state.to_json() for state in self._starts]
+            try:
+                for source, number, result in run_dataset(
+                    self._dealer, generation, starts, taken, self._actors
+                ):
+                    self._receive(source, number, result)
+                return
+            except Exception as error:
+                log.warning("The data pipeline failed, and is started again: %s", portable(error))
+                with self._lock:
+                    fruitless = fruitless + 1 if taken == self._taken else 1
+                    if fruitless > MOST_TRIES + 1:
+                        self._fail(portable(error))
+                    if self._failure:
+                        return
+                    self._start_over()
+
+    def _receive(self, source: int, number: int, result: Result) -> None:
+        with self._lock:
+            self.finish("pool", source, number)
+            if number >= self._taken[source]:
+                self._results[source, number] = result
+                self._lock.notify_all()
+
+    def finish(self, stage: str, source: int, number: int) -> None:
+        with self._lock:
+            self._tries.pop((stage, source, number), None)
+            self._working_on.pop((stage, source, number), None)
+
+    def _start_over(self) -> None:
+        self._generation += 1
+        for key in [key for key in self._tries if key[0] == "pool"]:
+            self.finish(*key)  # those actors did not die of their input
+        ahead = [ordered - taken for ordered, taken in zip(self._ordered, self._taken, strict=True)]
+        self._orders = [s for turn in range(max(ahead)) for s, n in enumerate(ahead) if turn < n]
+        self._lock.notify_all()
+
+    def begin(self, stage: str, source: int, number: int, file: int | None) -> int:
+        """Notes that work on a block starts, or has reached a file. Returns which try this is."""
+        key = stage, source, number
+        with self._lock:
+            if file is None:
+                self._tries[key] += 1
+            if self._tries[key] > MOST_TRIES:
+                self._fail(self._blame(key))
+            else:
+                self._working_on[key] = file
+            return self._tries[key]
+
+    def _blame(self, key: tuple[str, int, int]) -> UserError:
+        corpus, file = self._spec.inputs.sources[key[1]], self._working_on.get(key)
+        files = range(len(corpus.names)) if file is None else [file]
+        named = a_few([str(corpus.file(n)) for n in files]) or corpus.name
+        return UserError(
+            f"A data actor died {MOST_TRIES} times on {named}, most likely for want of memory. "
+            "Split its largest records, remove it, or give the node more memory."
+        )
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self._lock.notify_all()
+
+    def describe(self) -> str:
+        with self._lock:
+            names = [corpus.name for corpus in self._spec.inputs.sources]
+            waiting = "nothing" if self._waiting_for is None else names[self._waiting_for]
+            work = [f"the {stage} has block {n} of {names[s]}" for stage, s, n in self._working_on]
+            started = len(self.pids.get("pool", []))
+            return (
+                f"It waits for {waiting}; {'; '.join(work) or 'no block is being worked on'}. "
+                f"{started} of {self._actors} pool actors have started. Processes: {self.pids}."
+            )

@@ -1,0 +1,155 @@
+"""Resolves hub paths and datasets to files at one commit."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
+
+from huggingface_hub import HfApi, RepoFile, errors, hf_hub_url
+from huggingface_hub.utils import build_hf_headers
+
+from pipeline.config.data import Source
+from pipeline.data.files.listing import Found, Listing, list_remote
+from pipeline.data.files.retries import Transient, retrying
+from pipeline.data.files.web import raise_if_transient
+from pipeline.errors import UserError
+from pipeline.secrets import redact
+
+T = TypeVar("T")
+_PATH = re.compile(
+    r"hf://(?:(dataset|model|space)s/)?([^/@]+/[^/@]+|[^/@]+(?=@))"
+    r"(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?/?(.*)",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class _HubPath:
+    kind: str
+    repository: str
+    revision: str | None
+    path: str
+
+    @classmethod
+    def parse(cls, url: str) -> "_HubPath":
+        match = _PATH.fullmatch(url)
+        if not match:
+            raise UserError(f"{redact(url)} is not of the form hf://datasets/owner/name/path.")
+        return cls(match[1] or "model", match[2], match[3] and unquote(match[3]), match[4])
+
+    def __str__(self) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"hf://{self.kind}s/{self.repository}{revision}/{self.path}".rstrip("/")
+
+
+def download_request(url: str) -> tuple[str, dict[str, str]]:
+    """The address and headers that fetch an `hf://` file, by HF_ENDPOINT and HF_TOKEN."""
+    at = _HubPath.parse(url)
+    address = hf_hub_url(at.repository, at.path, repo_type=at.kind, revision=at.revision)
+    return address, build_hf_headers(library_name="headrace")
+
+
+def list_hub_path(url: str, revision: str | None) -> Listing:
+    at = _HubPath.parse(url)
+    at = replace(at, revision=revision or _commit_of(at))
+    tree = cache(_tree)
+
+    def stat(file_url: str) -> tuple[int, str] | None:
+        path = _HubPath.parse(file_url).path
+        if not path:
+            return None
+        options: dict[str, Any] = {"repo_type": at.kind, "revision": at.revision}
+        entries = _ask(lambda: HfApi().get_paths_info(at.repository, [path], **options), url)
+        return next((_size_and_tag(e) for e in entries if isinstance(e, RepoFile)), None)
+
+    return replace(list_remote(str(at), stat, tree), revision=at.revision)
+
+
+def list_dataset(source: Source, revision: str | None) -> Listing:
+    """The files that `datasets.load_dataset` would read."""
+    name = source.dataset or ""
+    if name.count("/") > 1 or name.startswith((".", "/", "~")):
+        raise UserError(f"dataset takes a hub id, as in owner/name. For {redact(name)}, use path.")
+    at = _HubPath("dataset", name, source.revision, "")
+    at = replace(at, revision=revision or _commit_of(at))
+    splits = _ask(lambda: _splits(source, at.revision), name)
+    split = source.split or "train"
+    if split not in splits:
+        raise UserError(f"{name} has no split {split}. Set split to one of: {', '.join(splits)}.")
+    paths = [_HubPath.parse(url).path for url in splits[split]]
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+    root = str(replace(at, path=folder))
+    tree = _tree(root)
+    names = (posixpath.relpath(path, folder or ".") for path in paths)
+    return Listing(root, {name: tree[name] for name in names}, "folder", at.revision)
+
+
+def _splits(source: Source, revision: str | None) -> dict[str, list[str]]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        # With the prefix, a local folder of the same name is not taken for the dataset.
+        builder = datasets.load_dataset_builder(
+            f"hf://datasets/{source.dataset}", source.subset, revision=revision
+        )
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        reason = str(error).partition("\nExample of usage")[0].replace("\n", " ")
+        is_about_subset = "config" in reason.lower()
+        fix = " Set the source's subset." if is_about_subset else ""
+        raise UserError(f"{source.dataset}: {reason.rstrip('.')}.{fix}") from None
+    return {str(split): list(urls) for split, urls in builder.config.data_files.items() if urls}
+
+
+def _commit_of(at: _HubPath) -> str | None:
+    options: dict[str, Any] = {"repo_type": at.kind, "revision": at.revision, "timeout": 30}
+    return _ask(lambda: HfApi().repo_info(at.repository, **options), str(at)).sha
+
+
+def _tree(url: str) -> Found:
+    at = _HubPath.parse(url)
+
+    def collect() -> Found:
+        try:
+            entries = HfApi().list_repo_tree(
+                at.repository, at.path, recursive=True, repo_type=at.kind, revision=at.revision
+            )
+            prefix = f"{at.path}/" if at.path else ""
+            files = (entry for entry in entries if isinstance(entry, RepoFile))
+            return {file.path.removeprefix(prefix): _size_and_tag(file) for file in files}
+        except errors.EntryNotFoundError:
+            return {}
+
+    return _ask(collect, url)
+
+
+def _size_and_tag(file: RepoFile) -> tuple[int, str]:
+    return file.size, file.blob_id
+
+
+def _ask(question: Callable[[], T], what: str) -> T:
+    def attempt() -> T:
+        try:
+            return question()
+        except errors.RevisionNotFoundError:
+            raise UserError(f"{what}: the hub has no such revision.") from None
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            raise_if_transient(status, error.response.headers)
+            raise UserError(
+                f"{what} is not on the hub, or is private or gated (HTTP {status}). "
+                "Check the name, or set HF_TOKEN to a token that may read it."
+            ) from None
+        except (errors.OfflineModeIsEnabled, errors.HFValidationError) as error:
+            raise UserError(redact(f"{what}: {error}")) from None
+        except Exception as error:
+            # The hub's client has changed its HTTP library twice, and lets its errors through.
+            names = {kind.__name__ for kind in type(error).__mro__}
+            if names & {"TransportError", "ConnectionError"}:
+                raise Transient(f"the hub does not answer ({type(error).__name__})") from None
+            raise
+
+    return retrying(attempt, what)

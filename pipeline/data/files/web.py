@@ -1,0 +1,118 @@
+"""Files behind HTTP, the hub's included."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import requests
+import urllib3
+
+from pipeline.data.files.access import OpenFile
+from pipeline.data.files.kinds import DataFile
+from pipeline.data.files.retries import QUICK_TRIES, Transient, retrying
+from pipeline.errors import UserError
+from pipeline.secrets import redact
+
+T = TypeVar("T")
+_TIMEOUTS = (10, 60)  # to connect, and between bytes
+_per_thread = threading.local()
+
+
+class WebFile(OpenFile):
+    # A server that ignores ranges sends the whole file, so its response is kept and read on from.
+    _whole: requests.Response | None = None
+
+    def __init__(self, file: DataFile, tries: int) -> None:
+        super().__init__(file)
+        self._tries = tries
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        return _request(lambda: self._get(start, size), self.file.url, self._tries)
+
+    def _get(self, start: int, size: int) -> bytes:
+        response, self._whole = self._whole, None
+        if response is None or response.raw.tell() > start:
+            response = _get_range(self.file.url, start, size)
+            total, tag = _describe(response)
+            # A hub URL names a commit, and its tag is the hub's, not the web server's.
+            is_other = tag and self.file.tag not in ("", tag) and self.file.url.startswith("http")
+            if total not in (None, self.file.size) or is_other:
+                raise self.changed()
+        if response.status_code == 206:
+            data = response.content
+        else:
+            while response.raw.tell() < start:
+                if not response.raw.read(min(1 << 20, start - response.raw.tell())):
+                    break
+            data = response.raw.read(size)
+        if len(data) != size:
+            raise Transient("the response was cut short")
+        self._whole = None if response.status_code == 206 else response
+        return data
+
+    def close(self) -> None:
+        if self._whole is not None:
+            self._whole.close()
+        super().close()
+
+
+def stat_url(url: str) -> tuple[int, str]:
+    """A file's size and tag. It asks for one byte, as a signed URL refuses HEAD."""
+
+    def ask() -> tuple[int | None, str]:
+        with _get_range(url, 0, 1) as response:
+            return _describe(response)
+
+    size, tag = _request(ask, url, QUICK_TRIES)
+    if size is None:
+        raise UserError(
+            f"The server does not say how large {redact(url)} is, so it cannot be pinned. "
+            "Download it, or put it in a bucket."
+        )
+    return size, tag
+
+
+def raise_if_transient(status: int, headers: Mapping[str, str]) -> None:
+    if status in (408, 429) or status >= 500:
+        pause = headers.get("Retry-After", "")
+        raise Transient(f"HTTP {status}", float(pause) if pause.isdecimal() else 0)
+
+
+def _get_range(url: str, start: int, size: int) -> requests.Response:
+    address, headers = url, {}
+    if url.startswith("hf://"):
+        from pipeline.data.files.hub import download_request
+
+        address, headers = download_request(url)
+    headers |= {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+    if not hasattr(_per_thread, "session"):
+        _per_thread.session = requests.Session()
+    response = _per_thread.session.get(address, headers=headers, stream=True, timeout=_TIMEOUTS)
+    if response.status_code in (200, 206, 416):  # 416: the file ends before the range
+        return response
+    response.close()
+    raise_if_transient(response.status_code, response.headers)
+    is_gated = url.startswith("hf://") and response.status_code in (401, 403)
+    fix = "Set HF_TOKEN to a token that may read it." if is_gated else "Check the address."
+    raise UserError(f"{redact(url)}: HTTP {response.status_code} {response.reason}. {fix}")
+
+
+def _describe(response: requests.Response) -> tuple[int | None, str]:
+    header = "Content-Length" if response.status_code == 200 else "Content-Range"
+    size = response.headers.get(header, "").rpartition("/")[2]
+    tag = response.headers.get("ETag", "")
+    # Servers make these from the modification time, which says nothing about the content.
+    is_of_content = len(tag.strip('"').partition("-")[0]) >= 32 and not tag.startswith("W/")
+    return int(size) if size.isdecimal() else None, tag.strip('"') if is_of_content else ""
+
+
+def _request(call: Callable[[], T], url: str, tries: int) -> T:
+    def attempt() -> T:
+        try:
+            return call()
+        except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
+            raise UserError(redact(f"{url} cannot be read: {error}")) from None
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise Transient(f"the connection failed ({type(error).__name__})") from None
+
+    return retrying(attempt, url, tries)

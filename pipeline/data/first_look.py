@@ -1,0 +1,53 @@
+"""Reads the start of a source, to refuse its mistakes before a cluster is held."""
+
+from collections import Counter
+
+from pipeline.config.data import DataConfig, Source
+from pipeline.data.blocks import Packer
+from pipeline.data.corpus import Corpus
+from pipeline.data.documents import Document, Tally, is_held_out
+from pipeline.data.files.retries import QUICK_TRIES
+from pipeline.data.formats.lines import oversized_file
+from pipeline.data.origins import Locator, no_tokens
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.data.walk import Place, Walk
+from pipeline.errors import UserError
+
+_MOST_BYTES = 1 << 30  # searched for a held-out document
+_PROBE_BYTES = 1 << 16
+
+
+def check_source(
+    source: Source, corpus: Corpus, data: DataConfig, tokenizer: Tokenizer, holdout: float
+) -> None:
+    """Parses blocks until it has seen a target, and with `holdout`, a held-out document."""
+    if source.document == "file":
+        for n, size in enumerate(corpus.sizes):
+            if size > data.max_record_bytes and corpus.file(n).type == "text":
+                raise oversized_file(corpus.file(n), data.max_record_bytes)
+    packer, locator = Packer(source, data, tokenizer, 0), Locator(source, corpus, data)
+    totals: Counter[str] = Counter()
+    has_targets = False
+    for raw in Walk(source, corpus, data, 0, tries=QUICK_TRIES).blocks(Place(), 1):
+        tally = Tally()
+        for origin, content in packer.parse(raw, tally):
+            if holdout and is_held_out(content, holdout):
+                tally.counts["held_out"] += 1
+            elif not has_targets:
+                if isinstance(content, bytes):
+                    content = content[:_PROBE_BYTES].decode(errors="ignore").encode()
+                probe = [Document(origin, content)]
+                has_targets = len(packer.tokenize(probe, tally, data.seq_len)[0]) > 0
+        totals.update(tally.counts)
+        locator.check(tally, totals)
+        if has_targets and (totals["held_out"] or not holdout):
+            return
+        if has_targets and raw.next.block * data.block_bytes > _MOST_BYTES:
+            break
+    if not has_targets:
+        raise no_tokens(corpus.name, totals, data.seq_len)
+    raise UserError(
+        f"eval.holdout ({holdout:g}) holds out nothing from {totals['records']:,} records of "
+        f"{corpus.name}. Raise it, or give the source more documents; a text file is one, unless "
+        "document is paragraph or line."
+    )

@@ -1,0 +1,108 @@
+"""CSV and TSV."""
+
+import codecs
+import csv
+import io
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from pipeline.data.formats.columns import needed_columns, no_such_column, take
+from pipeline.data.formats.decoding import KEEP_INVALID, Chunks
+from pipeline.data.formats.slices import Malformed, Reading, Record, Slice, sliced, too_large
+from pipeline.errors import UserError
+
+_NO_DELIMITER = "\udffe"  # never in decoded text
+
+
+def read_delimited(reading: Reading) -> Iterator[Slice]:
+    # The limit is the process's, so ours is enforced in `_Lines`.
+    csv.field_size_limit(2**31 - 1)
+    with reading.open() as opened:
+        chunks = Chunks(opened)
+        records = _records(reading, _Lines(reading, chunks))
+        yield from sliced(reading, records, 0, lambda _: chunks.consumed)
+
+
+class _Lines:
+    """Lines with their endings, which a quoted field keeps."""
+
+    def __init__(self, reading: Reading, chunks: Chunks) -> None:
+        self._reading = reading
+        self._chunks = codecs.iterdecode(chunks.text(), "utf-8", KEEP_INVALID)
+        self.count = self._record_size = 0
+        self.record_line = 1
+        self.have_ended = False
+
+    def start_record(self) -> None:
+        self.record_line, self._record_size = self.count + 1, 0
+
+    def __iter__(self) -> Iterator[str]:
+        unfinished: list[str] = []
+        held = 0
+        for chunk in chain(self._chunks, [""]):
+            unfinished.append(chunk)
+            held += len(chunk)
+            if not chunk or "\n" in chunk or "\r" in chunk:
+                lines = io.StringIO("".join(unfinished), newline="").readlines()
+                unfinished = [lines.pop()] if chunk else []
+                held = sum(map(len, unfinished))
+                for line in lines:
+                    self.count += 1
+                    self._record_size += len(line)
+                    yield line
+            if max(held, self._record_size) > self._reading.max_record_bytes:
+                raise UserError(
+                    f"{self._reading.file}, line {self.record_line}: "
+                    f"{too_large(self._reading.max_record_bytes)}. Is a quote left open?"
+                )
+        self.have_ended = True
+
+
+def _records(reading: Reading, lines: _Lines) -> Iterator[Record]:
+    source, rest = reading.source, iter(lines)
+    first = next((line for line in rest if line.strip(",; \t\r\n")), None)
+    if first is None:
+        return
+    delimiter = source.delimiter
+    if first.lower().startswith("sep=") and len(first.rstrip("\r\n")) == 5:  # Excel's hint
+        delimiter, first = delimiter or first[4], next(rest, "")
+    dialect: dict[str, Any] = {"quoting": csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE}
+    dialect["delimiter"] = delimiter or _find_delimiter(reading, first, dialect)
+    header = _fields(first, dialect)
+    columns = needed_columns(source, header)
+    if columns is None:
+        raise UserError(f"{reading.file}, line {lines.count}: {no_such_column(source, header)}.")
+    places = {part: header.index(name) for part, name in columns.items()}
+    rows = csv.reader(rest, strict=True, **dialect)
+    while True:
+        lines.start_record()
+        try:
+            row = next(rows, None)
+        except csv.Error as error:
+            reason = f'its quotes do not match ({error}); if " is plain text, set quoted: false'
+            # An open quote has swallowed the rest of the file, which is more than one record.
+            yield lines.record_line, Malformed(reason, is_fatal=lines.have_ended)
+            continue
+        if row is None:
+            return
+        if len(row) == len(header) or (len(row) > len(header) and not any(row[len(header) :])):
+            yield lines.record_line, take(places, row)
+        elif "".join(row).strip():
+            reason = f"it has {len(row)} fields and the header has {len(header)}"
+            yield lines.record_line, Malformed(reason)
+
+
+def _fields(line: str, dialect: dict[str, Any]) -> list[str]:
+    return next(csv.reader([line], skipinitialspace=True, **dialect), [])
+
+
+def _find_delimiter(reading: Reading, header: str, dialect: dict[str, Any]) -> str:
+    """The one that shows the needed columns, and else the one that gives the most."""
+
+    def merit(delimiter: str) -> tuple[bool, int]:
+        names = _fields(header, dialect | {"delimiter": delimiter})
+        return needed_columns(reading.source, names) is not None, len(names)
+
+    # With one column nothing says which delimiter the writer avoided, so a line is one field.
+    return max((_NO_DELIMITER, *("\t,;|" if reading.file.type == "tsv" else ",;\t|")), key=merit)

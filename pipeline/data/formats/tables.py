@@ -1,0 +1,141 @@
+"""Parquet and Arrow."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.data.files.access import open_file
+from pipeline.data.files.kinds import DataFile
+from pipeline.data.formats.columns import needed_columns, no_such_column, take
+from pipeline.data.formats.decoding import Chunks
+from pipeline.data.formats.slices import Reading, Record, Slice, sliced
+from pipeline.errors import UserError
+
+_BUFFER = 1 << 20
+_MOST_ROWS = 1024  # converted at once
+
+
+def read_parquet(reading: Reading) -> Iterator[Slice]:
+    """A stretch holds the row groups whose share of the file starts in it."""
+    with _reporting(reading.file, "Parquet"), _random_access(reading) as opened:
+        footer = None if reading.file.compression else _footer(reading.file, reading.tries)
+        # These options stream a row group, where the defaults would fetch it whole.
+        table = pq.ParquetFile(opened, metadata=footer, pre_buffer=False, buffer_size=_BUFFER)
+        columns = _columns(reading, table.schema_arrow)
+        groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
+        firsts = [0, *accumulate(group.num_rows for group in groups)]
+
+        def place(row: int) -> int:
+            return row * reading.file.size // max(1, firsts[-1])
+
+        mine = [
+            n
+            for n in range(len(groups))
+            if reading.start <= place(firsts[n]) < reading.end
+            and firsts[n + 1] > (reading.position or 0)
+        ]
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for n in mine:
+                fitting = _BUFFER * groups[n].num_rows // max(1, groups[n].total_byte_size)
+                rows = min(_MOST_ROWS, max(1, fitting))
+                yield from table.iter_batches(rows, [n], list(columns.values()), use_threads=False)
+
+        if mine:
+            first = firsts[mine[0]]
+            records = _records(batches(), columns)
+            yield from sliced(reading, records, first, lambda row: place(row) - place(first))
+        elif not firsts[-1] and not reading.start:
+            yield Slice(0, None, 0, is_empty_file=True)
+
+
+@lru_cache(maxsize=16)
+def _footer(file: DataFile, tries: int) -> pq.FileMetaData:
+    with open_file(file, tries) as opened:
+        return pq.read_metadata(opened)
+
+
+def read_arrow(reading: Reading) -> Iterator[Slice]:
+    with _reporting(reading.file, "Arrow"), _random_access(reading) as opened:
+        size = opened.seek(0, io.SEEK_END)
+        opened.seek(0)
+        is_stream = opened.read(6) != b"ARROW1"
+        opened.seek(0)
+        table = pa.ipc.open_stream(opened) if is_stream else pa.ipc.open_file(opened)
+        columns = _columns(reading, table.schema)
+        batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
+        # The rows and the bytes before and after the batch in hand.
+        rows, stored = [0, 0], [0, 0]
+
+        def measured() -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                rows[:], stored[:] = (rows[1], rows[1] + len(batch)), (stored[1], opened.tell())
+                yield batch
+
+        def consumed(row: int) -> int:
+            within = (stored[1] - stored[0]) * (row - rows[0]) // max(1, rows[1] - rows[0])
+            return (stored[0] + within) * reading.file.size // size
+
+        yield from sliced(reading, _records(measured(), columns), 0, consumed)
+
+
+def _columns(reading: Reading, schema: pa.Schema) -> dict[str, str]:
+    columns = needed_columns(reading.source, schema.names)
+    if columns is None:
+        raise UserError(f"{reading.file}: {no_such_column(reading.source, schema.names)}.")
+    return columns
+
+
+def _records(batches: Iterable[pa.RecordBatch], columns: dict[str, str]) -> Iterator[Record]:
+    for batch in batches:
+        for start in range(0, len(batch), _MOST_ROWS):
+            part = batch.slice(start, _MOST_ROWS)
+            values = [_values(part.column(name)) for name in columns.values()]
+            places = {name: n for n, name in enumerate(columns)}
+            for row in zip(*values, strict=True):
+                yield None, take(places, row)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.type in (pa.string(), pa.large_string(), pa.string_view()):
+        # As bytes: writers do not always check that it is UTF-8, and tokenizers want bytes.
+        return column.cast(pa.large_binary()).to_pylist()
+    if pa.types.is_integer(getattr(column.type, "value_type", pa.null())):
+        return [
+            row.values.to_numpy(zero_copy_only=False) if row.is_valid else None for row in column
+        ]
+    return column.to_pylist()
+
+
+@contextlib.contextmanager
+def _random_access(reading: Reading) -> Iterator[Any]:
+    with reading.open() as opened:
+        if not reading.file.compression:
+            yield opened
+            return
+        # These formats keep their index at the end, so an outer archive has to be unpacked.
+        with tempfile.TemporaryFile() as unpacked:
+            unpacked.writelines(Chunks(opened).decompressed())
+            yield unpacked
+
+
+@contextlib.contextmanager
+def _reporting(file: DataFile, format_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise  # the machine's fault, not the file's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{file} is truncated, damaged or not {format_name} ({reason}). Fetch it again."
+        ) from None

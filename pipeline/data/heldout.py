@@ -1,0 +1,144 @@
+"""Rows to score. They depend on the files alone, not on the run's seed or step."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.config.data import DataConfig, Source
+from pipeline.data.blocks import Packer
+from pipeline.data.corpus import Corpus
+from pipeline.data.documents import Document, Tally, is_held_out
+from pipeline.data.inputs import blaming, pin_source, source_names
+from pipeline.data.origins import Locator, no_tokens
+from pipeline.data.rows import TOKEN_BITS, UNTRAINED, Cells, Rows
+from pipeline.data.seeding import derive, permutation
+from pipeline.data.spec import StreamSpec
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.data.walk import Place, Walk
+from pipeline.errors import UserError
+
+_SEED = derive("held out")
+# A thin holdout would otherwise have the start of a run read the whole corpus.
+_MOST_SEARCHED_BYTES = 256 << 20
+_TOKENIZED_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    rows: Rows
+    bytes: int  # of the text that the targets stand for
+
+
+def heldout_rows(spec: StreamSpec) -> list[HeldOut]:
+    """One set for each of `eval.sources`, and with `eval.holdout`, for each training source."""
+    data, wanted = spec.recipe.data, spec.recipe.eval
+    sets = [(*pair, 0.0) for pair in zip(wanted.sources, spec.inputs.eval_sources, strict=True)]
+    if wanted.holdout:
+        training = zip(data.sources, spec.inputs.sources, strict=True)
+        sets += [(*pair, wanted.holdout) for pair in training]
+    held = []
+    for source, corpus, holdout in sets:
+        budget = max(1, wanted.max_tokens // len(sets))
+        packer = Packer(source, data, spec.tokenizer, _SEED)
+        cells, sizes = zip(*_pieces(packer, corpus, holdout, budget), strict=True)
+        held.append(_held_out(packer, corpus, np.concatenate(cells), sum(sizes)))
+    return held
+
+
+def scored_rows(
+    sources: Sequence[Source],
+    tokenizer: Tokenizer,
+    seq_len: int,
+    *,
+    mask_documents: bool = False,
+    max_tokens: int | None = None,
+) -> Iterator[HeldOut]:
+    """Each source in pieces of bounded size. `max_tokens` is for each source."""
+    data = DataConfig(sources=list(sources), seq_len=seq_len, mask_documents=mask_documents)
+    corpora = []
+    for source, name in zip(sources, source_names(sources), strict=True):
+        if source.synthetic and max_tokens is None:
+            raise UserError("A synthetic source never ends, so it cannot be scored whole.")
+        with blaming(name):
+            corpora.append(pin_source(source, name))
+    for source, corpus in zip(sources, corpora, strict=True):
+        packer = Packer(source, data, tokenizer, _SEED)
+        for cells, size in _pieces(packer, corpus, 0, max_tokens or 2**63):
+            yield _held_out(packer, corpus, cells, size)
+
+
+def _held_out(packer: Packer, corpus: Corpus, cells: Cells, size: int) -> HeldOut:
+    masks = packer.data.masks_attention or packer.source.format == "chat"
+    return HeldOut(corpus.name, Rows.from_cells(cells, masks_attention=masks), size)
+
+
+def _pieces(
+    packer: Packer, corpus: Corpus, holdout: float, budget: int
+) -> Iterator[tuple[Cells, int]]:
+    source, data = packer.source, packer.data
+    locator, totals = Locator(source, corpus, data), Counter[str]()
+    found = False
+    for raw in Walk(source, corpus, data, _SEED).blocks(Place(), 1):
+        tally = Tally()
+        documents = packer.parse(raw, tally)
+        if holdout:
+            documents = [d for d in documents if is_held_out(d.content, holdout)]
+        cells, size = _within_budget(packer, documents, tally, budget)
+        totals.update(tally.counts)
+        locator.check(tally, totals)
+        if len(cells):
+            found = True
+            budget -= int(np.count_nonzero(cells < UNTRAINED))
+            yield cells, size
+        is_long_search = holdout and raw.next.block * data.block_bytes > _MOST_SEARCHED_BYTES
+        if budget == 0 or (found and is_long_search):
+            return
+    if not found and holdout:
+        raise UserError(f"eval.holdout holds out nothing of {corpus.name} to score. Raise it.")
+    if not found:
+        raise no_tokens(corpus.name, totals, data.seq_len)
+
+
+def _within_budget(
+    packer: Packer, documents: list[Document], tally: Tally, budget: int
+) -> tuple[Cells, int]:
+    """A fair sample of the documents, in the files' order. The last is cut to fit the budget."""
+    is_chat, seq_len = packer.source.format == "chat", packer.data.seq_len
+    tokenized: list[NDArray] = [np.empty(0, np.int32)] * len(documents)
+    shuffled, left, size = permutation(_SEED, len(documents)).tolist(), budget, 0
+    chosen: list[int] = []
+    for start in range(0, len(shuffled), _TOKENIZED_AT_ONCE):
+        some = shuffled[start : start + _TOKENIZED_AT_ONCE]
+        encoded = packer.tokenize([documents[n] for n in some], tally, seq_len)
+        for n, ids in zip(some, encoded, strict=True):
+            if left <= 0 or not len(ids):
+                continue
+            content = documents[n].content
+            if is_chat:
+                targets = np.flatnonzero(ids < UNTRAINED)[:left]
+                ids, scored = ids[: targets[-1] + 1], ids[targets] & TOKEN_BITS
+                left -= len(targets)
+                size += _text_bytes(packer.tokenizer, scored)
+            else:
+                is_whole = isinstance(content, bytes) and len(ids) <= left
+                ids = ids[:left]
+                left -= len(ids) + 1
+                size += len(content) if is_whole else _text_bytes(packer.tokenizer, ids)
+            tokenized[n] = ids
+            chosen.append(n)
+        if left <= 0:
+            break
+    # A document that was cut goes last, where its closing end-of-text can be left unscored.
+    order = [*sorted(chosen[:-1]), chosen[-1]] if left < 0 else sorted(chosen)
+    cells = packer.pack(tokenized, order, seq_len).cells
+    if left < 0:
+        cells[-1, np.flatnonzero(cells[-1] < UNTRAINED)[-1]] |= UNTRAINED
+    return cells[(cells < UNTRAINED).any(axis=1)], size
+
+
+def _text_bytes(tokenizer: Tokenizer, ids: NDArray) -> int:
+    return len(tokenizer.token_bytes(ids[~np.isin(ids, tokenizer.stop_ids)]))

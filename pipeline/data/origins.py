@@ -1,0 +1,101 @@
+"""Works out line and record numbers, which rows do not carry, for errors and `inspect`."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from pipeline.config.data import DataConfig, Source
+from pipeline.data.corpus import Corpus
+from pipeline.data.documents import Origin, Tally
+from pipeline.data.files.retries import QUICK_TRIES
+from pipeline.data.formats.lines import TextWindow, lines_before, split
+from pipeline.data.formats.slices import Layout, Reading
+from pipeline.errors import UserError
+
+_COUNTED_AT_ONCE = 4 << 20
+_OPEN_WINDOWS = 64
+
+
+@dataclass
+class Locator:
+    source: Source
+    corpus: Corpus
+    data: DataConfig
+
+    def __post_init__(self) -> None:
+        self._records_before: dict[int, dict[int, int]] = {}  # by file, then by offset
+        self._windows: dict[int, TextWindow] = {}
+
+    def _reading(self, index: int) -> Reading:
+        file = self.corpus.file(index)
+        limits = _COUNTED_AT_ONCE, self.data.max_record_bytes, QUICK_TRIES
+        return Reading(file, self.source, 0, file.size, None, *limits)
+
+    def describe(self, origin: Origin) -> str:
+        reading = self._reading(origin.file)
+        if origin.line is not None:
+            return f"{reading.file}, line {lines_before(reading, origin.offset or 0) + origin.line}"
+        if reading.file.type == "text":
+            return str(reading.file)
+        return f"{reading.file}, record {origin.record} (from 0)"
+
+    def check(self, tally: Tally, totals: Counter[str]) -> None:
+        """Refuses a block's problem, unless `totals`, which include the block, allow it."""
+        if tally.problem is None:
+            return
+        origin, fault = tally.problem
+        allowed, bad, read = self.source.max_malformed, totals["malformed"], totals["records"]
+        if not fault.is_fatal and bad <= allowed * read:
+            return
+        message = f"{self.describe(origin)}: {fault.reason}."
+        if not fault.is_fatal and allowed:
+            message += f"\n{bad:,} of {read:,} records are malformed; max_malformed is {allowed:g}."
+        elif not fault.is_fatal and bad < read:
+            message += "\nMend it, or let a share of the records be skipped: max_malformed: 0.01."
+        raise UserError(message)
+
+    def index(self, origin: Origin) -> int:
+        """The record's number in its file, from 0."""
+        if not origin.offset:
+            return origin.record
+        known = self._records_before.setdefault(origin.file, {0: 0})
+        if origin.offset not in known:
+            self._count(origin.file, origin.offset, known)
+        return known[origin.offset] + origin.record
+
+    def _count(self, file: int, target: int, known: dict[int, int]) -> None:
+        reading = self._reading(file)
+        is_text = reading.file.type == "text" and self.source.document != "file"
+        layout: Layout = self.source.document if is_text else "jsonl"  # type: ignore[assignment]
+        start = max(offset for offset in known if offset < target)
+        # An archive's window is kept, as opening it again means decompressing from the start.
+        window = self._windows.pop(file, None)
+        if window is None or window.offset > start or window.can_seek:
+            window = TextWindow(reading, reading.open(), layout, start)
+        window.skip_to(start)
+        count = known[start]
+        while window.offset < target and not window.is_spent:
+            ahead = min(target - 1, window.offset + _COUNTED_AT_ONCE)
+            end = min(target, window.cut(ahead, target) or target)
+            count += sum(1 for _ in split(window.take(end), layout))
+            known[end] = count
+        self._windows[file] = window
+        if len(self._windows) > _OPEN_WINDOWS:
+            del self._windows[next(iter(self._windows))]
+
+
+def no_tokens(name: str, counts: Counter[str], seq_len: int) -> UserError:
+    """The error for a source whose whole epoch gave nothing to train on."""
+    if counts["held_out"]:
+        return UserError(
+            f"eval.holdout leaves nothing of {name} to train on. Lower it, or give the source more "
+            "documents; a text file is one, unless document is paragraph or line."
+        )
+    if counts["no_targets"]:
+        return UserError(
+            f"{name} has no targets: none of its conversations has an assistant's reply that "
+            f"starts within data.seq_len ({seq_len}) tokens."
+        )
+    return UserError(
+        f"{name} has no tokens: {counts['empty_files']:,} of its files and {counts['empty']:,} "
+        f"of its {counts['records']:,} records are empty."
+    )

@@ -1,0 +1,82 @@
+"""Lays tokenized documents into rows of `seq_len + 1` cells."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from pipeline.data.rows import OPENS_DOCUMENT, UNTRAINED, Cells
+
+NOBODY = -1
+
+
+class Packed(NamedTuple):
+    cells: Cells  # [n, seq_len + 1]
+    owners: NDArray[np.int32] | None  # the document of each cell, if asked for
+
+    def select(self, rows: NDArray[np.intp]) -> "Packed":
+        return Packed(self.cells[rows], None if self.owners is None else self.owners[rows])
+
+
+def pack_text(
+    documents: Sequence[NDArray], order: Sequence[int], seq_len: int, eot: int, with_owners: bool
+) -> Packed:
+    """End-of-text, then each document and its own. Each row starts on the last cell of the one
+    before, so that every token is a target once."""
+    lengths = np.array([len(documents[n]) + 1 for n in order], np.int64)
+    closing = np.array([eot | int(OPENS_DOCUMENT)], np.int32)  # as an input, it opens the next
+    parts = [closing] * (2 * len(order) + 1)
+    parts[1::2] = [documents[n] for n in order]
+    owners = None
+    if with_owners:
+        owners = np.repeat(np.array([NOBODY, *order], np.int32), [1, *lengths])
+    return _cut(np.concatenate(parts).view(np.uint32), owners, seq_len, eot)
+
+
+def repack_text(rows: Packed, seq_len: int, eot: int) -> Packed:
+    """The same targets in rows of another length. Each old row becomes a document."""
+    cells = rows.cells.copy()
+    cells[:, 0] |= OPENS_DOCUMENT
+    is_kept = cells < UNTRAINED
+    is_kept[:, 0] = True
+    owners = None if rows.owners is None else rows.owners[is_kept]
+    packed = _cut(cells[is_kept], owners, seq_len, eot)
+    return packed.select(np.flatnonzero((packed.cells < UNTRAINED).any(axis=1)))
+
+
+def _cut(cells: Cells, owners: NDArray[np.int32] | None, seq_len: int, eot: int) -> Packed:
+    count = max(0, -(-(len(cells) - 1) // seq_len))
+
+    def windows(stream: NDArray, filler: int) -> NDArray:
+        tail = np.full(max(1, count) * seq_len + 1 - len(stream), filler, stream.dtype)
+        whole = sliding_window_view(np.concatenate([stream, tail]), seq_len + 1)
+        return whole[::seq_len][:count].copy()
+
+    rows = windows(cells, eot | int(UNTRAINED))
+    rows[:, 0] |= UNTRAINED
+    return Packed(rows, None if owners is None else windows(owners, NOBODY))
+
+
+def pack_chats(chats: Sequence[Cells], order: Sequence[int], seq_len: int, eot: int) -> Packed:
+    """Whole conversations, longest first, each into the fullest row that has room for it."""
+    width = seq_len + 1
+    spaces: list[tuple[int, int]] = []  # (free cells, row), sorted
+    placed, count = [], 0
+    for n in sorted(order, key=lambda n: -len(chats[n])):
+        fit = bisect_left(spaces, (len(chats[n]), 0))
+        free, row = spaces.pop(fit) if fit < len(spaces) else (width, count)
+        count = max(count, row + 1)
+        placed.append((n, row, width - free))
+        insort(spaces, (free - len(chats[n]), row))
+    cells = np.full((count, width), eot | int(UNTRAINED), np.uint32)
+    owners = np.full((count, width), NOBODY, np.int32)
+    for n, row, start in placed:
+        cells[row, start : start + len(chats[n])] = chats[n]
+        owners[row, start : start + len(chats[n])] = n
+    for free, row in spaces:
+        if free:
+            cells[row, width - free] |= OPENS_DOCUMENT
+    return Packed(cells, owners)

@@ -1,0 +1,33 @@
+"""Everything that decides the stream."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.config.recipe import Recipe
+from pipeline.data.blocks import Packer
+from pipeline.data.inputs import Inputs
+from pipeline.data.origins import Locator
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.data.walk import Walk
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    recipe: Recipe
+    inputs: Inputs
+    tokenizer: Tokenizer
+    # For a step, how many batches of its size are drawn and thrown away before its own.
+    passes: Mapping[int, int] = field(default_factory=dict)
+
+    def walk(self, source: int, seed: int, **options: Any) -> Walk:
+        data = self.recipe.data
+        return Walk(data.sources[source], self.inputs.sources[source], data, seed, **options)
+
+    def packer(self, source: int, seed: int, traces: bool = False) -> Packer:
+        data, holdout = self.recipe.data, self.recipe.eval.holdout
+        return Packer(data.sources[source], data, self.tokenizer, seed, holdout, traces)
+
+    def locator(self, source: int) -> Locator:
+        data = self.recipe.data
+        return Locator(data.sources[source], self.inputs.sources[source], data)

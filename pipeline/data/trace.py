@@ -1,0 +1,60 @@
+"""Any step's rows, with their text and the records they came from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.documents import Origin
+from pipeline.data.origins import Locator
+from pipeline.data.packing import NOBODY
+from pipeline.data.rows import Rows
+from pipeline.data.stream import StreamSpec, serial_steps
+from pipeline.errors import UserError
+
+
+def trace_rows(
+    spec: StreamSpec, cursor: dict[str, Any] | None, step: int, count: int
+) -> Iterator[dict[str, Any]]:
+    """The rows of `count` steps from `step`, or up to the end of the data.
+
+    `cursor` is that of any earlier step. The nearer it is, the less has to be tokenized.
+    """
+    reached = cursor["step"] if cursor else 0
+    if step <= reached:
+        raise UserError(f"There is no step {step} to show. The first is {reached + 1}.")
+    locators = [spec.locator(source) for source in range(len(spec.inputs.sources))]
+    for drawn in serial_steps(spec, cursor, traces=True):
+        reached = drawn.facts["step"]
+        if reached < step:
+            continue
+        rows = Rows.from_cells(drawn.cells, masks_attention=False)
+        places = [(pick, row) for pick in drawn.picks for row in range(pick.start, pick.end)]
+        for number, (pick, row) in enumerate(places):
+            assert pick.block.owners is not None
+            owners = pick.block.owners[row]
+            length = int(np.flatnonzero(owners != NOBODY)[-1]) + 1
+            # A row of text starts on the last token of another, which is not this row's to claim.
+            claimed = dict.fromkeys(owners[rows.trained[number]].tolist())
+            yield {
+                "step": reached,
+                "row": number,
+                "source": pick.source,
+                "source_name": spec.inputs.sources[pick.source].name,
+                "tokens": rows.tokens[number].tolist(),
+                "trained": rows.trained[number].astype(int).tolist(),
+                "padding": len(owners) - length,
+                "text": spec.tokenizer.decode(rows.tokens[number][:length]),
+                "documents": [
+                    _document(locators[pick.source], pick.block.origins[n]) for n in claimed
+                ],
+            }
+        if reached >= step + count - 1:
+            return
+    if reached < step:
+        raise UserError(f"There is no step {step}: the data ends at step {reached}.")
+
+
+def _document(locator: Locator, origin: Origin) -> dict[str, Any]:
+    file = "synthetic" if locator.source.synthetic else str(locator.corpus.file(origin.file))
+    return {"file": file, "index": locator.index(origin)}

@@ -1,0 +1,198 @@
+"""The plan: which records make each block of a source, in every epoch.
+
+Files are cut into *stretches*: short ones where a file can be entered in the middle, and one for
+the whole file where it cannot. An epoch takes the stretches in a seeded order, with a few open at
+a time, and a block takes a slice from each open one in turn. Changing any of this changes the
+order of every stored run.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from pipeline.config.data import DataConfig, Source
+from pipeline.data.corpus import Corpus
+from pipeline.data.files.kinds import kind_of
+from pipeline.data.files.retries import PATIENT_TRIES
+from pipeline.data.formats import read_slices, stretch_bytes
+from pipeline.data.formats.slices import Reading, Slice
+from pipeline.data.seeding import derive, permuted
+
+_MOST_SLICES = 1024  # in a block: opening a file costs time, however small it is
+_MOST_REPEATS = 1024
+_THREADS = 32
+_FETCH_AHEAD_BYTES = 16 << 20
+
+
+class Lane(NamedTuple):
+    """An open stretch."""
+
+    turn: int  # its place in the epoch's order
+    position: int | None
+    consumed: int
+
+
+class Place(NamedTuple):
+    """Where a block starts."""
+
+    epoch: int = 0
+    block: int = 0
+    opened: int = 0  # stretches, in this epoch
+    consumed: int = 0  # stored bytes, in this epoch
+    lanes: tuple[Lane, ...] = ()
+
+    @classmethod
+    def from_json(cls, value: list[Any]) -> "Place":
+        epoch, block, opened, consumed, lanes = value
+        return cls(epoch, block, opened, consumed, tuple(Lane(*lane) for lane in lanes))
+
+    def to_json(self) -> list[Any]:
+        return [*self[:-1], [list(lane) for lane in self.lanes]]
+
+
+@dataclass(frozen=True)
+class RawBlock:
+    place: Place
+    next: Place
+    slices: list[tuple[int, Slice]]  # each with its file's index, in the corpus's own order
+    # A block that is a whole small epoch also stands for the epochs after it.
+    repeats: int = 1
+
+
+class Walk:
+    """Reads a source's raw blocks from a place on."""
+
+    # If set, files opened from then on are read one at a time, and it is told of each first.
+    announce: Callable[[int], object] | None = None
+
+    def __init__(
+        self,
+        source: Source,
+        corpus: Corpus,
+        data: DataConfig,
+        seed: int,
+        *,
+        tries: int = PATIENT_TRIES,
+    ) -> None:
+        self._source, self._corpus, self._data, self._seed = source, corpus, data, seed
+        self._tries = tries
+        self._slice_bytes = max(1, data.block_bytes // data.open_files)
+        total = sum(corpus.sizes)
+        self._strides = [
+            max(1, self._stride(name, total) or size)
+            for name, size in zip(corpus.names, corpus.sizes, strict=True)
+        ]
+        counts = (
+            max(1, -(-n // step)) for n, step in zip(corpus.sizes, self._strides, strict=True)
+        )
+        self._firsts = [0, *accumulate(counts)]
+        self._readers: dict[int, _Reader] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "headrace-read")
+
+    def _stride(self, name: str, total: int) -> int | None:
+        file_type, compression = kind_of(name)
+        file_type = self._corpus.file_type or file_type or "text"
+        if compression:
+            return None
+        return stretch_bytes(file_type, self._source, self._slice_bytes, total)
+
+    def blocks(self, place: Place, epochs: int | None) -> Iterator[RawBlock]:
+        try:
+            while self._source.synthetic:
+                yield RawBlock(place, place := Place(block=place.block + 1), [])
+            while epochs is None or place.epoch < epochs:
+                block = self._block(place)
+                if place.block == 0 and block.next.block == 0:
+                    size = sum(piece.size for _, piece in block.slices) + 4 * self._data.seq_len
+                    left = _MOST_REPEATS if epochs is None else epochs - place.epoch
+                    repeats = max(1, min(self._data.block_bytes // size, _MOST_REPEATS, left))
+                    block = replace(block, repeats=repeats)
+                yield block
+                place = block.next._replace(epoch=block.next.epoch + block.repeats - 1)
+        finally:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._readers.clear()
+
+    def _block(self, place: Place) -> RawBlock:
+        seed, stretches = derive(self._seed, "stretches", place.epoch), self._firsts[-1]
+        lanes, opened, consumed = deque(place.lanes), place.opened, place.consumed
+        slices: list[tuple[int, Slice]] = []
+        for lane in lanes:
+            self._open(seed, lane)
+        size = 0
+        while size < self._data.block_bytes and (lanes or opened < stretches):
+            while len(lanes) < self._data.open_files and opened < stretches:
+                lanes.append(Lane(opened, None, 0))
+                self._open(seed, lanes[-1])
+                opened += 1
+                self._fetch_ahead(seed, opened)
+            lane = lanes.popleft()
+            reader = self._readers[lane.turn]
+            if self.announce:
+                self.announce(reader.file)
+            piece = reader.take()
+            if piece is None or piece.next is None:
+                del self._readers[lane.turn]
+            else:
+                lanes.append(Lane(lane.turn, piece.next, piece.consumed))
+            if piece is not None:
+                slices.append((reader.file, piece))
+                consumed += piece.consumed - lane.consumed
+                size += max(piece.size, self._data.block_bytes // _MOST_SLICES)
+        slices.sort(key=lambda entry: (entry[0], entry[1].start))
+        if not lanes and opened == stretches:
+            return RawBlock(place, Place(place.epoch + 1), slices)
+        return RawBlock(
+            place, Place(place.epoch, place.block + 1, opened, consumed, tuple(lanes)), slices
+        )
+
+    def _open(self, seed: int, lane: Lane) -> None:
+        if lane.turn in self._readers:
+            return
+        stretch = permuted(seed, self._firsts[-1], lane.turn)
+        index = bisect_right(self._firsts, stretch) - 1
+        file, stride = self._corpus.file(index), self._strides[index]
+        start = (stretch - self._firsts[index]) * stride
+        end = min(file.size, start + stride)
+        limits = self._slice_bytes, self._data.max_record_bytes, self._tries
+        reading = Reading(file, self._source, start, end, lane.position, *limits)
+        # Threads pay where a read waits for the network or decompresses.
+        is_slow = file.is_remote or (file.size > 1 << 16 and file.compression)
+        is_slow = is_slow or (file.size > 1 << 16 and file.type == "parquet")
+        threads = self._threads if is_slow and not self.announce else None
+        self._readers[lane.turn] = _Reader(index, reading, threads)
+
+    def _fetch_ahead(self, seed: int, opened: int) -> None:
+        """Starts on the next short stretches, so that their round trips overlap."""
+        if not self._corpus.is_remote:
+            return
+        stored = 0
+        for turn in range(opened, min(self._firsts[-1], opened + _THREADS)):
+            stretch = permuted(seed, self._firsts[-1], turn)
+            stored += self._strides[bisect_right(self._firsts, stretch) - 1]
+            if stored > min(_FETCH_AHEAD_BYTES, 2 * self._data.block_bytes):
+                return
+            self._open(seed, Lane(turn, None, 0))
+
+
+class _Reader:
+    """A stretch's slices. With threads, the next one is always being read."""
+
+    def __init__(self, file: int, reading: Reading, threads: ThreadPoolExecutor | None) -> None:
+        self.file = file
+        self._slices = read_slices(reading)
+        self._threads = threads
+        self._coming = self._ask()
+
+    def _ask(self) -> Future[Slice | None] | None:
+        return self._threads.submit(lambda: next(self._slices, None)) if self._threads else None
+
+    def take(self) -> Slice | None:
+        piece = self._coming.result() if self._coming else next(self._slices, None)
+        if piece is not None and piece.next is not None:
+            self._coming = self._ask()
+        return piece
