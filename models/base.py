@@ -11,7 +11,7 @@ from models.cache import Cache
 from models.config import ModelConfig
 from models.errors import ModelError
 from models.foreign import ForeignFormat
-from models.layers.fused import FusedLinear
+from models.layers.linear import FusedLinear
 from models.layers.vocabulary import Head, TokenEmbedding
 from models.loss import score_rows
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from models.errors import ModelError
-from models.layers.fused import FusedLinear
+from models.layers.linear import FusedLinear
 from models.layers.vocabulary import Head, TokenEmbedding
 from models.tensor_files import Shape, TensorFiles
 

@@ -13,7 +13,7 @@ from models.cache import Cache, LayerCache
 from models.config import ModelConfig
 from models.foreign import Description, ForeignFormat, require_heads
 from models.layers.attention import Mask, attend, document_mask, token_positions
-from models.layers.fused import FusedLinear
+from models.layers.linear import FusedLinear, Linear
 from models.layers.vocabulary import Head, TokenEmbedding
 from models.tensor_files import Shape
 
@@ -64,10 +64,10 @@ class GPTBlock(nn.Module):
         self.approximate = "tanh" if config.activation == "gelu_tanh" else "none"
         self.attention_norm = nn.LayerNorm(width, config.norm_eps, bias=bias)
         self.qkv = FusedLinear(width, (width, width, width), bias)
-        self.attention_out = nn.Linear(width, width, bias)
+        self.attention_out = Linear(width, width, bias)
         self.mlp_norm = nn.LayerNorm(width, config.norm_eps, bias=bias)
-        self.mlp_in = nn.Linear(width, config.mlp_width, bias)
-        self.mlp_out = nn.Linear(config.mlp_width, width, bias)
+        self.mlp_in = Linear(width, config.mlp_width, bias)
+        self.mlp_out = Linear(config.mlp_width, width, bias)
 
     def forward(self, x: Tensor, mask: Mask, cache: LayerCache | None) -> Tensor:
         dropout = self.dropout if self.training else 0.0

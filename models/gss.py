@@ -12,6 +12,7 @@ from models.base import INITIAL_STD, LanguageModel
 from models.cache import Cache, LayerCache
 from models.config import ModelConfig
 from models.foreign import Description, ForeignFormat
+from models.layers.linear import Linear
 from models.layers.vocabulary import Head, TokenEmbedding
 from models.tensor_files import Shape
 
@@ -95,11 +96,11 @@ class GSSBlock(nn.Module):
     def __init__(self, config: GSSConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.width)
-        self.to_values = nn.Linear(config.width, config.gate_width, bias=False)
-        self.to_signal = nn.Linear(config.width, config.channels, bias=False)
+        self.to_values = Linear(config.width, config.gate_width, bias=False)
+        self.to_signal = Linear(config.width, config.channels, bias=False)
         self.state_space = StateSpace(config)
-        self.to_gate = nn.Linear(config.channels, config.gate_width, bias=False)
-        self.out = nn.Linear(config.gate_width, config.width)
+        self.to_gate = Linear(config.channels, config.gate_width, bias=False)
+        self.out = Linear(config.gate_width, config.width)
 
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
         normed = self.norm(x)

@@ -13,7 +13,7 @@ from models.config import ModelConfig
 from models.foreign import Description, ForeignFormat, require_heads
 from models.layers import rope
 from models.layers.attention import Mask, attend, document_mask, token_positions
-from models.layers.fused import FusedLinear
+from models.layers.linear import FusedLinear, Linear
 from models.layers.vocabulary import Head, TokenEmbedding
 from models.tensor_files import Shape
 
@@ -93,10 +93,10 @@ class LlamaBlock(nn.Module):
         self.qkv = FusedLinear(width, (queries, keys, keys), bias=False)
         self.query_norm = RMSNorm(config.head_width, eps) if config.qk_norm else None
         self.key_norm = RMSNorm(config.head_width, eps) if config.qk_norm else None
-        self.attention_out = nn.Linear(queries, width, bias=False)
+        self.attention_out = Linear(queries, width, bias=False)
         self.mlp_norm = RMSNorm(width, eps)
         self.mlp_in = FusedLinear(width, (config.mlp_width, config.mlp_width), bias=False)
-        self.mlp_out = nn.Linear(config.mlp_width, width, bias=False)
+        self.mlp_out = Linear(config.mlp_width, width, bias=False)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: LayerCache | None

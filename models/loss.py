@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from models.kernels.trust import Results, is_trusted, noise
+
 IGNORED = -100
 """The target of a position that takes no part in the loss."""
 
@@ -41,6 +43,33 @@ def score_rows(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, T
     return loss, gradient.mul_(counted * scale).to(logits.dtype)
 
 
+def fastest_scorer(logits: Tensor, fallback: RowScorer) -> RowScorer:
+    """The in-place kernel on a GPU where it has proved right for logits like these."""
+    if not logits.is_cuda or torch.compiler.is_compiling():
+        return fallback
+    return in_place_scorer(logits.shape[1], logits.device, logits.dtype) or fallback
+
+
+def in_place_scorer(columns: int, device: torch.device, dtype: torch.dtype) -> RowScorer | None:
+    tolerance = max(torch.finfo(dtype).eps, 1e-5)
+    if not is_trusted("The fused loss", _in_place_trial, tolerance, columns, device, dtype):
+        return None
+    from models.kernels.cross_entropy import score_rows_in_place
+
+    return score_rows_in_place
+
+
+def _in_place_trial(columns: int, device: torch.device, dtype: torch.dtype) -> Results:
+    from models.kernels.cross_entropy import score_rows_in_place
+
+    logits = 4 * noise(8, columns, seed=0, device=device, dtype=dtype)
+    logits[:, -1] = -math.inf  # padding
+    targets = torch.linspace(0, columns - 2, len(logits), device=device).long()
+    targets[3] = IGNORED
+    plain = score_rows(logits, targets, 2.0)
+    return score_rows_in_place(logits, targets, 2.0), plain
+
+
 def chunked_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -52,7 +81,8 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """The fp32 sum of cross-entropy of `hidden` [..., D] times `weight` [V, D] over `targets`.
 
-    Rows of `weight` from `vocab_size` on are padding, and take no probability.
+    Rows of `weight` from `vocab_size` on are padding, and take no probability. `scorer` is used
+    where the in-place kernel is not.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -120,7 +150,9 @@ class _LossWithGradient(torch.autograd.Function):
         losses, hidden_grads = [], []
         weight_grad: Tensor | None = None  # [V, D], summed in fp32
         for chunk, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-            loss, logits_grad = scorer(_logits(chunk, weight, vocab_size), wanted, ctx.scale)
+            logits = _logits(chunk, weight, vocab_size)
+            loss, logits_grad = fastest_scorer(logits, scorer)(logits, wanted, ctx.scale)
+            del logits
             losses.append(loss)
             hidden_grads.append(_product(logits_grad, weight))
             part = _product(logits_grad.T, chunk)

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from models.cache import Cache, LayerCache
+from models.kernels.trust import Results, is_trusted, noise, with_gradients
 
 Mask = Any
 """`None` (causal), a boolean tensor [B, 1, T, T], or FlexAttention's `BlockMask`."""
@@ -37,8 +38,13 @@ def document_mask(documents: Tensor | None, head_width: int, dropout: float = 0.
     """The mask that keeps attention inside `documents` [B, T]. Make it once for all layers."""
     if documents is None:
         return None
-    if documents.is_cuda and head_width in _FLEX_HEAD_WIDTHS and not dropout:
+    suits_flex = documents.is_cuda and head_width in _FLEX_HEAD_WIDTHS and not dropout
+    if suits_flex and (torch.compiler.is_compiling() or flex_works(head_width, documents.device)):
         return block_mask(documents)
+    return dense_mask(documents)
+
+
+def dense_mask(documents: Tensor) -> Tensor:
     same_document = documents.unsqueeze(2) == documents.unsqueeze(1)  # [B, T, T]
     return same_document.tril().unsqueeze(1)
 
@@ -53,6 +59,25 @@ def block_mask(documents: Tensor) -> Mask:
     rows, length = documents.shape
     create = _as_kernel(create_block_mask, documents)
     return create(visible, rows, None, length, length, device=documents.device)
+
+
+def flex_works(head_width: int, device: torch.device) -> bool:
+    return is_trusted("FlexAttention", _flex_trial, 1e-2, head_width, device)
+
+
+def _flex_trial(head_width: int, device: torch.device) -> Results:
+    """Documents that fill tiles, share them and end between them, with grouped queries."""
+    lengths = torch.tensor([[1, 299, 84], [128, 255, 1]])
+    documents = torch.stack([torch.arange(3).repeat_interleave(row) for row in lengths]).to(device)
+    inputs = [
+        noise(*documents.shape, heads, head_width, seed=seed, device=device, dtype=torch.float16)
+        for seed, heads in enumerate((4, 2, 2))
+    ]
+    # On a CPU, FlexAttention has no backward pass.
+    query, key, value = (x.requires_grad_(x.is_cuda) for x in inputs)
+    outputs = [attend(query, key, value, mask(documents)) for mask in (block_mask, dense_mask)]
+    fast, plain = (with_gradients(x, inputs) if x.is_cuda else [x] for x in outputs)
+    return fast, plain
 
 
 def attend(

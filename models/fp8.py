@@ -1,0 +1,53 @@
+"""Puts the large matrix products of a model's blocks in fp8."""
+
+from typing import cast
+
+import torch
+from torch import nn
+
+from models.base import LanguageModel
+from models.errors import ModelError
+from models.kernels import float8
+from models.kernels.trust import is_trusted, linear_trial
+from models.layers.linear import Linear
+
+_FIRST_CAPABILITY = (8, 9)
+_SMALLEST_SIDE = 128  # under it, the casts cost more than the product saves
+_TOLERANCE = 0.1  # rounding to fp8 alone puts a gradient off by 0.06
+
+
+def unsupported(device: torch.device | str) -> str | None:
+    """Why `device` cannot train in fp8, or `None` if it can."""
+    device = torch.device(device)
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        found = f"the device is {device.type}" if device.type != "cuda" else "there is none here"
+    elif torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY:
+        found = f"the {torch.cuda.get_device_name(device)} is older"
+    else:
+        return None
+    return f"fp8 needs an NVIDIA Ada, Hopper or newer GPU, and {found}. Use bf16."
+
+
+def use_fp8(model: LanguageModel) -> None:
+    """Call it before compiling. The weights, the head, evaluation and samples stay as they are."""
+    layers = [
+        layer
+        for layer in model.blocks.modules()
+        # Any other subclass has a `forward` of its own.
+        if (isinstance(layer, Linear) or type(layer) is nn.Linear)
+        and all(
+            side >= _SMALLEST_SIDE and side % float8.TILE == 0
+            for side in (layer.in_features, layer.out_features)
+        )
+    ]
+    if not layers:
+        raise ModelError(
+            f"train.precision: fp8 needs linear layers whose sizes are multiples of {float8.TILE} "
+            f"and at least {_SMALLEST_SIDE}, and this model's blocks have none. Use bf16."
+        )
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if is_trusted("fp8", linear_trial, _TOLERANCE, float8.linear, device, torch.bfloat16):
+        for layer in layers:
+            if not isinstance(layer, Linear):
+                layer.__class__ = Linear
+            cast(Linear, layer).fp8 = True
