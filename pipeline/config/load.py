@@ -12,6 +12,7 @@ from pipeline.config.overrides import parse_override, with_override
 from pipeline.config.parsing import parse_file
 from pipeline.config.problems import describe
 from pipeline.config.recipe import Recipe
+from pipeline.config.sizing import sized
 from pipeline.errors import UserError
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -45,7 +46,7 @@ def load_recipe(source: str | Path | Mapping[str, Any], overrides: Overrides = (
     # A section whose lines are all commented out is null in YAML.
     keys = {k: v for k, v in keys.items() if v is not None or k not in Recipe.model_fields}
     try:
-        return Recipe.model_validate(keys)
+        return Recipe.model_validate(sized(keys))
     except ValidationError as error:
         raise UserError(describe(error)) from None
 

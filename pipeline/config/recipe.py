@@ -33,8 +33,9 @@ class TrainConfig(Section):
     """Start with a smaller batch."""
     micro_batch: Count | Literal["auto"] = "auto"
     """Rows that a worker runs at once. `auto` tries for the largest that fits a GPU."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU and fp32 on a CPU. The master weights are always fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on a CPU. `fp8` is bf16 with the blocks' matrix products
+    in 8 bits. The master weights are always fp32."""
     grad_precision: Literal["fp32", "half"] = "fp32"
     """What ZeRO sums 16-bit gradients in. `half` saves memory and traffic, and loses the small
     terms of a long sum. The plain engine always sums in fp32."""
@@ -66,8 +67,9 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     """The optimizer and its learning rate."""
 
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalizes the updates of the blocks' matrices, scaled to the size of AdamW's,
+    and leaves the embeddings, the head and vectors to AdamW."""
     lr: float = Field(default=6e-4, gt=0)
     """The peak learning rate."""
     min_lr: float | None = Field(default=None, ge=0)
@@ -82,6 +84,8 @@ class OptimConfig(Section):
     """AdamW's decay rates."""
     eps: float = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
+    momentum: Beta = 0.95
+    """Muon's momentum."""
     weight_decay: float = Field(default=0.1, ge=0)
     """Decay of matrices and embeddings. Norms and biases get none."""
     clip: float = Field(default=1.0, ge=0)
@@ -121,9 +125,11 @@ class ClusterConfig(Section):
 
     workers: Count | tuple[Count, Count] | Literal["auto"] = "auto"
     """Training processes, or `[min, max]` to follow the nodes that come and go. `auto` is one
-    for each GPU, or one on a CPU."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` if the cluster has GPUs."""
+    for each free GPU, or one on a CPU."""
+    device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
+    """`auto` is `cuda` if the cluster has GPUs. `xla` needs the `xla` extra and `zero: 0`."""
+    threads: Count | Literal["auto"] = "auto"
+    """CPU threads of each worker. `auto` shares a node's cores among its workers."""
     zero: Annotated[Whole, Field(le=3)] = 1
     """DeepSpeed's ZeRO stage, or 0 for plain PyTorch."""
     offload: bool = False
@@ -143,6 +149,8 @@ class ClusterConfig(Section):
             raise ValueError(f"workers is [min, max], but {list(self.workers)} has min above max")
         if self.offload and self.zero == 0:
             raise ValueError("offload needs zero: 1, 2 or 3")
+        if self.device == "xla" and self.zero != 0:
+            raise ValueError("device: xla needs zero: 0, since DeepSpeed has no XLA back end")
         return self
 
 
@@ -181,12 +189,23 @@ class SampleConfig(Section):
 class MlflowConfig(Section):
     """Where metrics are shown."""
 
+    enabled: bool = True
+    """False leaves MLflow alone during training. `headrace ui` can fill it later."""
     uri: str | None = None
     """A tracking URI. Null is `MLFLOW_TRACKING_URI`, or else `<storage>/mlflow.db`."""
     experiment: str = Field(default="headrace", min_length=1)
     """The experiment that holds the run."""
     layer_norms_every: Whole = 0
     """Log each layer's gradient and weight norm every this many steps. 0 is off."""
+
+
+class ProfileConfig(Section):
+    """A trace of the first worker, stored in the run's `profiles/` folder."""
+
+    step: Count | None = None
+    """The first step to trace. Null is off."""
+    steps: Annotated[Count, Field(le=100)] = 3
+    """How many steps to trace."""
 
 
 class Recipe(Section):
@@ -202,6 +221,9 @@ class Recipe(Section):
     """A model whose architecture, weights and tokenizer this run starts from."""
     branch_from: str | None = None
     """`RUN@STEP`, whose weights, optimizer, step and data position this run continues."""
+    size: Annotated[int, Field(ge=1, strict=True)] | None = None
+    """A number of layers. The width, heads, tokens, batch size and learning rate follow from it,
+    where the recipe leaves them out."""
     model: dict[str, Any] = {}
     """`arch` and that architecture's keys."""
     data: DataConfig
@@ -213,6 +235,7 @@ class Recipe(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     sample: SampleConfig = Field(default_factory=SampleConfig)
     mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
+    profile: ProfileConfig = Field(default_factory=ProfileConfig)
 
     @field_validator("name")
     @classmethod
@@ -220,6 +243,14 @@ class Recipe(Section):
         if name.strip(". ") == "" or any(c in "/\\@" or not c.isprintable() for c in name):
             raise ValueError("should be a folder's name, without /, \\ or @")
         return name
+
+    @model_validator(mode="after")
+    def _can_be_made_right(self) -> Self:
+        if self.optim.name == "muon" and (self.cluster.offload or self.cluster.device == "xla"):
+            raise ValueError("optim.name: muon works neither with cluster.offload nor on XLA")
+        if self.cluster.device == "xla" and self.train.precision in ("fp16", "fp8"):
+            raise ValueError("train.precision is fp32 or bf16 on XLA")
+        return self
 
     def rows_at(self, step: int) -> int:
         """The batch size of a step."""

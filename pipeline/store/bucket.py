@@ -36,7 +36,7 @@ class BucketStorage(Storage):
     def write(self, key: str, data: Data) -> None:
         client = self._quick if len(data) <= _SMALL_BYTES else self._patient
         with self._reporting(key):
-            # One request where it fits: the parts of an interrupted upload are invisible, yet billed.
+            # One request where it fits: the parts of a broken upload are hidden, yet billed.
             client.put(self._prefix + key, data, use_multipart=len(data) > 1 << 30)
 
     def create(self, key: str, data: bytes) -> bool:

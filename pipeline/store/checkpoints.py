@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -37,6 +36,11 @@ class Manifest:
 
 def folder_of(step: int) -> str:
     return f"checkpoints/step-{step:08d}"
+
+
+def fragment_name(attempt: str, rank: int, index: int) -> str:
+    """No two attempts write the same file, so a writer that is late can spoil nothing."""
+    return f"{attempt}-rank{rank:05d}-{index:03d}.safetensors"
 
 
 def _canonical(document: dict[str, Any]) -> bytes:
@@ -110,14 +114,16 @@ class Checkpoints:
         self._storage.delete([f"{folder_of(step)}/{_MANIFEST}"])
         self._storage.delete(self._storage.sizes(folder_of(step)))
 
-    def remove_leftovers(self, is_wanted: Callable[[int, str], bool]) -> None:
-        """Deletes each file, named by its step and name, that is not wanted."""
-        self._storage.delete(
-            f"{folder_of(step)}/{name}"
-            for step, names in self._listing().items()
-            for name in names
-            if name != _MANIFEST and not is_wanted(step, name)
-        )
+    def remove_leftovers(self, before: str) -> None:
+        """Deletes the files of attempts earlier than `before` that no manifest lists."""
+        for step, names in self._listing().items():
+            try:
+                saved_by = self.open(step).manifest.attempt if _MANIFEST in names else None
+            except DamagedCheckpointError:
+                continue
+            writers = {name: name.lstrip(".").partition("-rank")[0] for name in names}
+            stale = [n for n, by in writers.items() if by < before and by != saved_by]
+            self._storage.delete(f"{folder_of(step)}/{name}" for name in stale)
 
     def _check_files(self, manifest: Manifest) -> None:
         folder = folder_of(manifest.step)

@@ -6,7 +6,7 @@ A piece is small, so a reader on another layout fetches and verifies only those 
 import bisect
 import json
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,9 +71,11 @@ class FragmentFile:
     def content(self) -> memoryview:
         return self._buffer.data
 
-    def first_not_finite(self) -> Span | None:
-        pairs = zip(self.pieces, self.views, strict=True)
-        return next((piece for piece, view in pairs if not np.isfinite(view).all()), None)
+    def first_not_finite(self, exempt: Container[str] = ()) -> Span | None:
+        for piece, view in zip(self.pieces, self.views, strict=True):
+            if piece.name not in exempt and not np.isfinite(view).all():
+                return piece
+        return None
 
     def describe(self, name: str) -> dict[str, Any]:
         """This file's entry in the manifest."""

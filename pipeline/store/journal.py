@@ -17,7 +17,10 @@ from pipeline.errors import RunError
 from pipeline.store.storage import Storage
 
 Record = dict[str, Any]
-"""Has a `kind` (step, cursor, sample or event), a `step` and a `time`."""
+"""Has a `kind` (step, cursor, checkpoint, sample or event), a `step` and a `time`."""
+
+Seen = dict[str, dict[int, tuple[str, int]]]
+"""By attempt and first sequence number: the segment that was read, and its number of records."""
 
 _SEGMENT = re.compile(r"journal/([\d.]+)/(\d+)-(\d+)-step-(\d+)\.jsonl")
 # Frequent small segments keep readers current; merging keeps a month's run to a few thousand files.
@@ -97,22 +100,35 @@ class Journal:
                 self._attempts[key] = Attempt(**{f.name: stored[f.name] for f in fields(Attempt)})
         return [self._attempts[key] for key in keys]
 
-    def history(self, after: int = 0) -> Iterator[Record]:
-        """The surviving records of the steps above `after`, in order."""
+    def history(self) -> Iterator[Record]:
+        """The surviving records, in order."""
         chain, segments = self._chain(), self._segments()
         for attempt, end in chain:
-            wanted = [s for s in segments.get(attempt.id, []) if s.last_step > after]
-            if end > after:
-                records = self._records(attempt.id, wanted)
-                yield from (record for record in records if after < record["step"] <= end)
+            records = self._records(attempt.id, segments.get(attempt.id, []))
+            yield from (record for record in records if record["step"] <= end)
 
-    def steps(self, after: int = 0) -> Iterator[Record]:
-        return (record for record in self.history(after) if record["kind"] == "step")
+    def follow(self, seen: Seen) -> Iterator[Record]:
+        """The records that `seen` lacks, which it then notes: surviving ones, and every event."""
+        segments = self._segments()  # first, so that the chain knows each attempt in it
+        ends = {attempt.id: end for attempt, end in self._chain()}
+        for attempt, own in segments.items():
+            counts = seen.setdefault(attempt, {})
+            for segment in own:
+                if segment.first in counts and counts[segment.first][0] == segment.key:
+                    continue
+                try:
+                    records = list(self._parse([(segment.key, self._storage.read(segment.key))]))
+                except FileNotFoundError:
+                    return  # a live writer has just merged it; the next call goes on from here
+                merged = [first for first in counts if segment.first <= first <= segment.last]
+                known = sum(counts.pop(first)[1] for first in merged)
+                counts[segment.first] = segment.key, len(records)
+                end = ends.get(attempt, -1)
+                yield from (r for r in records[known:] if r["kind"] == "event" or r["step"] <= end)
 
-    def events(self) -> Iterator[Record]:
-        """Every event in order, those of steps that were replayed too."""
-        for attempt, segments in self._segments().items():
-            yield from (r for r in self._records(attempt, segments) if r["kind"] == "event")
+    def events(self) -> list[Record]:
+        """In order, those of steps that were replayed too."""
+        return [record for record in self.follow({}) if record["kind"] == "event"]
 
     def latest(self, kind: str, at_most: float = math.inf) -> Record | None:
         """The last surviving record of a kind up to a step. Reads only the segments near it."""

@@ -56,6 +56,13 @@ class Launch:
         return f"launches/{self.number:06d}.stop"
 
     @property
+    def waiting_notice(self) -> str:
+        return (
+            f"Process {self.pid} on {self.host} holds the run. "
+            f"Waiting up to {EXPIRY_SECONDS:.0f} s to see whether it lives."
+        )
+
+    @property
     def is_over(self) -> bool:
         """Whether it is known to have ended, with no need to trust a clock."""
         if self.state != "running":
@@ -84,31 +91,39 @@ def latest_launch(storage: Storage) -> Launch | None:
     return Launch(**{f.name: stored[f.name] for f in fields(Launch)})
 
 
+def wait_out(
+    storage: Storage, on_wait: Callable[[Launch], object] = lambda holder: None
+) -> Launch | None:
+    """The latest launch, once it is dead by this machine's clock. Refuses if it renews."""
+    holder, since = latest_launch(storage), time.monotonic()
+    if holder and not holder.is_over:
+        on_wait(holder)
+    while holder and not holder.is_over and time.monotonic() - since < EXPIRY_SECONDS:
+        time.sleep(0.5)
+        seen, holder = holder, latest_launch(storage)
+        if holder and holder != seen and not holder.is_over:
+            raise UserError(
+                f"{storage.url} is being trained by process {holder.pid} on {holder.host}. "
+                f"Stop it with `headrace stop {storage.url}`, or choose another name."
+            )
+    return holder
+
+
 class Lease:
     def __init__(self, storage: Storage, launch: Launch) -> None:
         self._storage = storage
         self.launch = launch
 
     @classmethod
-    def acquire(
-        cls, storage: Storage, on_wait: Callable[[Launch], object] = lambda holder: None
-    ) -> "Lease":
-        """Waits out a dead writer, on this machine's clock alone. Refuses if the writer renews."""
-        holder, since = latest_launch(storage), time.monotonic()
-        if holder and not holder.is_over:
-            on_wait(holder)
+    def acquire(cls, storage: Storage, dead: Launch | None = None) -> "Lease":
+        """`dead` is a launch that `wait_out` has already waited for."""
         while True:
-            if not holder or holder.is_over or time.monotonic() - since >= EXPIRY_SECONDS:
-                mine = Launch(holder.number + 1 if holder else 1)
-                if storage.create(mine.key, to_json(asdict(mine))):
-                    return cls(storage, mine)
-            time.sleep(0.5)
-            seen, holder = holder, latest_launch(storage)
-            if holder and holder != seen and not holder.is_over:
-                raise UserError(
-                    f"{storage.url} is being trained by process {holder.pid} on {holder.host}. "
-                    f"Stop it with `headrace stop {storage.url}`, or choose another name."
-                )
+            holder = latest_launch(storage)
+            if holder != dead:
+                holder = wait_out(storage)
+            mine = Launch(holder.number + 1 if holder else 1)
+            if storage.create(mine.key, to_json(asdict(mine))):
+                return cls(storage, mine)
 
     def check(self) -> bool:
         """Raises if the lease is lost. Returns whether someone has asked this launch to stop."""

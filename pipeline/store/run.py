@@ -3,6 +3,7 @@
 import re
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -27,7 +28,7 @@ class RunInfo:
     init_from: str | None = None
     """Pinned to a step or revision."""
     parent: dict[str, Any] | None = None
-    """For a branch: the parent's `url`, `id` and `step`."""
+    """For a branch: the parent's `url`, `id` and `step`, and where its data stood."""
     code_version: str = ""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
@@ -108,12 +109,16 @@ class RunFolder:
             others = ", ".join(str(other) for other in steps if other != step) or "none"
             raise RunError(f"{self.url}@{step} is damaged: {error}. Others: {others}.") from None
 
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """The figures of each step of the surviving history, in order."""
+        return (record for record in self.journal.history() if record.pop("kind") == "step")
+
     def rollbacks(self) -> list[dict[str, int]]:
-        """The spike guard's decisions, in order."""
+        """The spike guard's decisions, in order: the `first` and `last` step passed over."""
         return list(self.storage.read_json("rollbacks.json") or [])
 
-    def add_rollback(self, rollback: dict[str, int]) -> None:
-        self.storage.write_json("rollbacks.json", [*self.rollbacks(), rollback])
+    def set_rollbacks(self, rollbacks: list[dict[str, int]]) -> None:
+        self.storage.write_json("rollbacks.json", rollbacks)
 
     def add_result(self, step: int, metrics: dict[str, float]) -> None:
         """Records scores of a checkpoint, by metric name. Safe beside a live writer."""

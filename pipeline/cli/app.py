@@ -1,0 +1,64 @@
+"""The `headrace` command."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from models.errors import ModelError
+from pipeline.cli import eval, export, inspect, plan, recipes, runs, sample, train, ui
+from pipeline.errors import RunError, UserError
+from pipeline.offline import turn_telemetry_off
+from pipeline.secrets import redact
+from pipeline.version import VERSION
+
+app = typer.Typer(
+    name="headrace", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for name, command in {
+    "train": train.command,
+    "plan": plan.command,
+    "inspect": inspect.command,
+    "status": runs.status,
+    "metrics": runs.metrics,
+    "stop": runs.stop,
+    "eval": eval.command,
+    "sample": sample.command,
+    "export": export.command,
+    "ui": ui.command,
+    "recipes": recipes.command,
+}.items():
+    app.command(name)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"headrace {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Pretrain language models straight from raw text, on a laptop or a Ray cluster."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 when done, 2 for a mistake in the recipe or input, and 1 for anything else."""
+    turn_telemetry_off()
+    try:
+        app(arguments, prog_name="headrace")
+    except (UserError, ModelError, RunError) as error:
+        print(f"Error: {redact(str(error))}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, RunError) else 2)
+    except SystemExit as leaving:
+        sys.exit(1 if leaving.code == 130 else leaving.code)  # Typer's status for Ctrl-C
+    except Exception:
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,27 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+
+def _recipe_names(incomplete: str) -> list[str]:
+    from pipeline.config.load import builtin_recipes
+
+    return [name for name in builtin_recipes() if name.startswith(incomplete)]
+
+
+RecipeName = Annotated[
+    str,
+    typer.Argument(
+        metavar="RECIPE",
+        help="A built-in recipe, or a YAML or JSON file.",
+        autocompletion=_recipe_names,
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, as in optim.lr=3e-4."),
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL: <storage>/<name>.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

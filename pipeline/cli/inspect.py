@@ -1,0 +1,32 @@
+"""`headrace inspect`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.arguments import Json, Overrides
+
+
+def command(
+    target: Annotated[str, typer.Argument(metavar="RECIPE|RUN", help="A recipe, or a run.")],
+    overrides: Overrides = None,
+    step: Annotated[int, typer.Option(min=1, help="The first step to show.")] = 1,
+    count: Annotated[int, typer.Option(min=1, help="How many steps to show.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Show the rows of some steps: their text, their targets and where they came from."""
+    from pipeline.data.trace import trace_rows
+    from pipeline.train.replay import stream_near
+
+    stream, cursor = stream_near(target, overrides or [], step)
+    rows = trace_rows(stream, cursor, step, count)
+    if as_json:
+        for row in rows:
+            print(json.dumps(row))
+        return
+    from rich.console import Console
+
+    from pipeline.cli.rows_view import show_rows
+
+    show_rows(Console(), rows, stream.tokenizer)

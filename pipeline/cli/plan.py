@@ -1,0 +1,98 @@
+"""`headrace plan`."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.arguments import Json, Overrides, RecipeName
+from pipeline.errors import UserError
+
+
+def command(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="Plan for a cluster with this many GPUs.")
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=1, help="The GB of each of its GPUs; 80 if not given.")
+    ] = None,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Run a few real steps, and give the time to finish.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Check everything that `train` would, and show the run's size, memory and tokens."""
+    from pipeline.config.load import load_recipe
+
+    loaded = load_recipe(recipe, overrides or [])
+    if probe and gpus:
+        raise UserError("--probe needs the real cluster, so it does not go with --gpus.")
+    from pipeline.train.planning.plan import make_plan
+
+    plan = make_plan(loaded, gpus, gpu_memory)
+    if probe:
+        from pipeline.train.planning import probe as probing
+
+        plan["probe"] = probing.probe(loaded, plan["continues_from"])
+    print(json.dumps(plan) if as_json else "\n".join(_lines(plan)))
+
+
+def _lines(plan: dict[str, Any]) -> Iterator[str]:
+    from pipeline.train.layout import Layout
+
+    yield from plan["notices"]
+    start = "new" if plan["continues_from"] is None else f"continues from {plan['continues_from']}"
+    yield f"Run         {plan['run']} ({start})"
+    yield f"Model       {plan['arch']}, {_short(plan['parameters'])} parameters"
+    yield f"Length      {plan['steps']:,} steps, {_short(plan['tokens'])} tokens"
+    for source in plan["sources"]:
+        size = "endless"
+        if source["tokens"]:
+            size = f"about {_short(source['tokens'])} tokens, {source['epochs']:,.2f} epochs"
+        yield f"Source      {source['name']}: {source['share']:.0%} of the run; {size}"
+    yield f"Cluster     {plan['cluster']}: {Layout(**plan['layout'])}"
+    yield f"Actors      {plan['actors_needed']} will keep the workers fed"
+    yield f"Checkpoint  {plan['checkpoint_bytes'] / 1e9:,.3g} GB"
+    yield f"MLflow      {plan['mlflow']}"
+    yield f"\nMemory of each worker, in GB of {plan['device_bytes'] / 1e9:,.0f}"
+    yield "  zero  micro-batch     state  activations     total"
+    for need in plan["memory"]:
+        state, activations, total = (need[key] / 1e9 for key in ("state", "activations", "total"))
+        figures = f"{state:10.2f}{activations:13.2f}{total:10.2f}"
+        yield f"{need['zero']:6}{need['micro_batch']:13}{figures}{'' if need['fits'] else '  too large'}"
+    yield f"\n{_advice(plan)}"
+    if measured := plan.get("probe"):
+        from pipeline.tracking.progress import duration
+
+        peak = measured["gpu_memory_gb"]
+        yield (
+            f"Measured: {measured['tokens_per_s']:,.0f} tokens a second, "
+            f"{measured['data_wait_share']:.1%} of it waiting for data"
+            f"{f', {peak:.1f} GB at the peak' if peak else ''}. "
+            f"The run needs {duration(measured['seconds_to_finish'])} more."
+        )
+
+
+def _advice(plan: dict[str, Any]) -> str:
+    zero = plan["recommended_zero"]
+    if zero is None:
+        return (
+            "No stage fits. Set cluster.activation_checkpointing=true or cluster.offload=true, "
+            "lower train.micro_batch, or use more workers."
+        )
+    reason = (
+        "the plain engine fits and adds least to a step" if zero == 0 else "the fastest that fits"
+    )
+    actors = plan["actors_needed"]
+    more = f", and data.actors={actors}" if actors > plan["layout"]["actors"] else ""
+    return f"Recommended: cluster.zero={zero} ({reason}){more}."
+
+
+def _short(count: float) -> str:
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:.4g}{suffix}"
+    return f"{count:.0f}"

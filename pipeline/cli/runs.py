@@ -1,0 +1,75 @@
+"""`headrace status`, `metrics` and `stop`."""
+
+import json
+import time
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.arguments import Json, Run
+
+
+def status(run: Run, as_json: Json = False) -> None:
+    """Show a run's state, progress and checkpoints."""
+    from pipeline.store.run import RunFolder
+    from pipeline.store.status import run_status
+
+    found = run_status(RunFolder.existing(run))
+    print(json.dumps(found) if as_json else _readable(found))
+
+
+def metrics(run: Run) -> None:
+    """Print one JSON line for each step of a run's surviving history."""
+    from pipeline.store.run import RunFolder
+
+    for record in RunFolder.existing(run).metrics():
+        print(json.dumps(record))
+
+
+def stop(
+    run: Run,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once it has stopped.")] = False,
+) -> None:
+    """Ask a live run to save and exit."""
+    from pipeline.store.lease import request_stop
+    from pipeline.store.run import RunFolder
+    from pipeline.store.status import run_state
+
+    folder = RunFolder.existing(run)
+    if launch := request_stop(folder.storage):
+        print(f"Asked process {launch.pid} on {launch.host} to save and exit.", flush=True)
+    while wait and run_state(folder)[0] == "running":
+        time.sleep(1)
+    if wait or not launch:
+        print(f"The run is not training: its state is {run_state(folder)[0]}.")
+
+
+def _readable(found: dict[str, Any]) -> str:
+    def listed(steps: list[int]) -> str:
+        return ", ".join(["..."] * (len(steps) > 10) + [str(step) for step in steps[-10:]])
+
+    rows = [
+        ("Run", found["run"]),
+        ("State", found["state"]),
+        ("Cause", found["error"]),
+        ("Step", f"{found['step']:,} of {found['total_steps']:,}"),
+        ("Loss", found["loss"] and f"{found['loss']:.4f}"),
+        (
+            "Tokens",
+            found["tokens"] and f"{found['tokens']:,}, {found['tokens_per_s']:,.0f} a second",
+        ),
+        ("Checkpoints", listed(found["checkpoints"]) or "none"),
+        ("Resumed from", listed(found["resumed_from"])),
+        ("Skipped updates", found["skipped_updates"]),
+        ("Rollbacks", ", ".join(f"{r['first']}-{r['last']}" for r in found["rollbacks"])),
+        ("Parent", found["parent"]),
+        *(("Source", _source(source)) for source in found["sources"]),
+        ("MLflow run", found["mlflow_run_id"]),
+    ]
+    return "\n".join(f"{name:<16}{value}" for name, value in rows if value)
+
+
+def _source(source: dict[str, Any]) -> str:
+    epochs = "" if source["epochs"] is None else f", {source['epochs']:.2f} epochs"
+    tokens = f"{source['tokens']:,} tokens ({source['share']:.1%})"
+    return f"{source['name']}: {tokens}{epochs}, {source['skipped']:,} records skipped"

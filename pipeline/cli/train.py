@@ -1,0 +1,57 @@
+"""`headrace train`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipeline.cli.arguments import Overrides, RecipeName
+from pipeline.errors import RunError
+
+if TYPE_CHECKING:
+    from pipeline.config.recipe import Recipe
+    from pipeline.train.outcome import Outcome
+
+DEFAULT_RECIPE = "demo"
+
+
+def command(
+    recipe: RecipeName = DEFAULT_RECIPE,
+    overrides: Overrides = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show what Ray and DeepSpeed print.")
+    ] = False,
+) -> None:
+    """Start a run, or continue it."""
+    from pipeline.config.load import load_recipe
+
+    if "=" in recipe and not Path(recipe).exists():
+        recipe, overrides = DEFAULT_RECIPE, [recipe, *(overrides or [])]
+    loaded = load_recipe(recipe, overrides or [])
+    from pipeline.train.driver.launch import train
+
+    outcome = train(loaded, verbose)
+    print(_summary(outcome, loaded))
+    if outcome.signal:
+        raise RunError(f"{outcome.signal} stopped the run. The same command continues it.")
+
+
+def _summary(outcome: "Outcome", recipe: "Recipe") -> str:
+    from pipeline.secrets import redact
+    from pipeline.tracking.location import embedded_file, tracking_uri
+
+    state = outcome.state.capitalize() if outcome.trained else f"Already {outcome.state}"
+    lines = [f"{state} at step {outcome.step:,}."]
+    if outcome.eval_loss is not None:
+        lines.append(f"Held-out loss: {outcome.eval_loss:.4f} nats per token")
+    elif outcome.loss is not None:
+        lines.append(f"Training loss: {outcome.loss:.4f} nats per token")
+    run = Path(outcome.run)
+    shown = str(run.relative_to(Path.cwd())) if run.is_relative_to(Path.cwd()) else outcome.run
+    lines.append(f"Run: {shown}")
+    if recipe.mlflow.enabled and not embedded_file(recipe):
+        lines.append(f"MLflow: {redact(tracking_uri(recipe))}")
+    else:
+        lines.append(f"Open MLflow: headrace ui {shlex.quote(shown)}")
+    return "\n".join(lines)

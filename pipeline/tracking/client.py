@@ -1,0 +1,65 @@
+"""Opens an MLflow store, with no telemetry and no long waits."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pipeline.offline import turn_telemetry_off
+from pipeline.store.storage import open_storage
+from pipeline.tracking.location import SQLITE
+
+_SETTINGS = {
+    # With the defaults, one call to a server that is down blocks for four minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+
+
+def open_client(uri: str) -> Any:
+    turn_telemetry_off()
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    if uri.startswith(SQLITE):
+        _create_database(Path(uri.removeprefix(SQLITE)).absolute())
+    return MlflowClient(tracking_uri=uri, registry_uri=uri)
+
+
+def experiment_id(client: Any, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if client.get_experiment_by_name(name) is None:
+        uri, artifacts = client.tracking_uri, None
+        if uri.startswith(SQLITE):
+            artifacts = artifacts_beside(Path(uri.removeprefix(SQLITE)))
+        # Without the tag, the UI opens on its view for prompts and traces.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        try:
+            client.create_experiment(name, artifacts, tags)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    return str(client.get_experiment_by_name(name).experiment_id)
+
+
+def artifacts_beside(database: Path) -> str:
+    return (database.absolute().parent / "mlartifacts").as_uri()
+
+
+def _create_database(path: Path) -> None:
+    """Under another name first: a process that is killed while migrating leaves it unusable."""
+    if path.exists():
+        return
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    # Each migration syncs the file, so they run in memory where that is a file system.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=memory) as folder:
+        built = Path(folder, path.name)
+        SqlAlchemyStore(f"{SQLITE}{built}", artifacts_beside(path)).engine.dispose()
+        open_storage(str(path.parent)).create(path.name, built.read_bytes())

@@ -1,0 +1,48 @@
+"""Which MLflow store shows a run."""
+
+import os
+import re
+from pathlib import Path
+
+from pipeline.buckets import SCHEMES
+from pipeline.config.recipe import Recipe
+from pipeline.secrets import MASK
+from pipeline.store.run import RunFolder
+from pipeline.store.status import MLFLOW_LINK
+
+SQLITE = "sqlite:///"
+
+
+def home_folder() -> Path:
+    """For what must outlast a job and has no other place on this machine."""
+    return Path.home() / "headrace"
+
+
+def embedded_store(storage: str) -> Path:
+    """SQLite cannot live in a bucket, so a bucket's database is on this machine."""
+    if storage.startswith(SCHEMES):
+        return home_folder() / "mlflow" / re.sub(r"[^\w.-]+", "-", storage) / "mlflow.db"
+    return Path(storage) / "mlflow.db"
+
+
+def tracking_uri(recipe: Recipe) -> str:
+    chosen = recipe.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    return chosen or f"{SQLITE}{embedded_store(recipe.storage)}"
+
+
+def embedded_file(recipe: Recipe) -> Path | None:
+    """The database, unless the recipe logs to a server."""
+    uri = tracking_uri(recipe)
+    return Path(uri.removeprefix(SQLITE)).absolute() if uri.startswith(SQLITE) else None
+
+
+def stored_uri(run: RunFolder) -> str:
+    """The store that a run was logged to. A masked password must come from the environment."""
+    linked = (run.storage.read_json(MLFLOW_LINK) or {}).get("uri", "")
+    if linked and MASK not in linked and not linked.startswith(SQLITE):
+        return str(linked)
+    recipe = run.recipe()
+    uri = None if MASK in (recipe.mlflow.uri or "") else recipe.mlflow.uri
+    here = {"storage": run.url.rpartition("/")[0]}  # the run may have been moved
+    mlflow = recipe.mlflow.model_copy(update={"uri": uri})
+    return tracking_uri(recipe.model_copy(update={**here, "mlflow": mlflow}))

@@ -1,0 +1,86 @@
+"""Serves the embedded store's UI on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from pipeline.errors import RunError, UserError
+from pipeline.store.run import RunFolder, runs_in
+from pipeline.store.status import run_state
+from pipeline.tracking.client import artifacts_beside, open_client
+from pipeline.tracking.location import SQLITE, embedded_store
+from pipeline.tracking.mirror import Mirror
+
+HOST = "127.0.0.1"
+_SYNC_SECONDS = 10.0
+_SERVER_SETTINGS = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # or it starts half a dozen more processes
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+def serve(location: str, port: int, say: Callable[[str], None]) -> None:
+    """Returns when interrupted. Runs that are training elsewhere are kept up to date."""
+    _refuse_busy(port)
+    runs = _runs_at(location)
+    database = embedded_store(runs[0].url.rpartition("/")[0])
+    say(f"Filling {database} and starting MLflow...")
+    open_client(f"{SQLITE}{database}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    server = _start_server(database, port)
+    try:
+        mirrors = [Mirror(run, f"{SQLITE}{database}") for run in runs]
+        live = [pair for pair in zip(runs, mirrors, strict=True) if _sync(*pair)]
+        while server.poll() is None and not _is_listening(port):
+            time.sleep(0.2)
+        page = f"#/experiments/{mirrors[0].experiment_id}/runs"
+        page += f"/{mirrors[0].run_id}/model-metrics" if len(runs) == 1 else ""
+        if server.poll() is None:
+            say(f"MLflow is at http://{HOST}:{port}/{page} (Ctrl-C stops it)")
+        while server.poll() is None:
+            time.sleep(_SYNC_SECONDS)
+            live = [pair for pair in live if _sync(*pair)]
+        raise RunError(f"The MLflow server exited with status {server.returncode}.")
+    finally:
+        with contextlib.suppress(psutil.Error):
+            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                process.terminate()
+        server.wait()
+
+
+def _runs_at(location: str) -> list[RunFolder]:
+    below = [] if RunFolder(location).exists() else runs_in(location)
+    return [RunFolder.existing(url) for url in below or [location]]
+
+
+def _sync(run: RunFolder, mirror: Mirror) -> bool:
+    """Whether the run may go on."""
+    state = run_state(run)[0]
+    mirror.sync(state)
+    return state == "running"
+
+
+def _refuse_busy(port: int) -> None:
+    if _is_listening(port):
+        raise UserError(f"Port {port} is in use. Choose another with --port.")
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def _start_server(database: Path, port: int) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", "--no-serve-artifacts"]
+    command += [f"--host={HOST}", f"--port={port}", f"--backend-store-uri={SQLITE}{database}"]
+    command += [f"--default-artifact-root={artifacts_beside(database)}"]
+    command += ["--uvicorn-opts=--log-level warning"]
+    return subprocess.Popen(command, env=_SERVER_SETTINGS | os.environ, stdout=subprocess.DEVNULL)

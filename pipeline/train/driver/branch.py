@@ -1,0 +1,86 @@
+"""What a new run takes over from the run and step in its `branch_from`."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pipeline.config.recipe import Recipe
+from pipeline.data.inputs import Inputs
+from pipeline.data.stream import StreamSpec, carry_cursor
+from pipeline.data.tokenizers import Tokenizer, restore_tokenizer
+from pipeline.errors import UserError
+from pipeline.store.checkpoints import Checkpoint
+from pipeline.store.run import RunFolder, split_step
+from pipeline.train.driver.places import earlier_run
+from pipeline.train.passes import own_skips, passes_of
+
+if TYPE_CHECKING:
+    from models.zoo import ModelSpec
+
+_USE_INIT_FROM = "To keep the weights alone, use init_from."
+
+
+@dataclass(frozen=True)
+class Parent:
+    run: RunFolder
+    recipe: Recipe
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    inputs: Inputs
+
+    def spec_for(self, recipe: Recipe, tokenizer: Tokenizer) -> "ModelSpec":
+        """The parent's model, if the branch asks for nothing else."""
+        from models.zoo import ModelSpec
+
+        spec = ModelSpec.model_validate(self.checkpoint.manifest.model)
+        has = {"arch": spec.arch, **spec.options, **self.recipe.model}
+        for key, value in recipe.model.items():
+            if value != has.get(key):
+                raise UserError(
+                    f"model.{key}: the recipe says {value!r}, but the run in branch_from has "
+                    f"{has.get(key)!r}. A branch keeps its parent's model."
+                )
+        if recipe.data.seq_len > spec.context:
+            raise UserError(
+                f"data.seq_len: the model in branch_from has a context of {spec.context}. "
+                "To extend it, use init_from."
+            )
+        if tokenizer.fingerprint != self.tokenizer.fingerprint:
+            raise UserError(f"A branch cannot add chat tokens to its model. {_USE_INIT_FROM}")
+        return spec
+
+    def handover(self, recipe: Recipe, inputs: Inputs, tokenizer: Tokenizer) -> dict[str, Any]:
+        """What the branch records of its parent."""
+        step = self.checkpoint.step
+        before = StreamSpec(self.recipe, self.inputs, self.tokenizer)
+        after = StreamSpec(recipe, inputs, tokenizer)
+        return {
+            "url": self.run.url,
+            "id": self.run.info().id,
+            "step": step,
+            "cursor": carry_cursor(self.checkpoint.manifest.state["cursor"], before, after),
+            "skip": self.recipe.train.skip_ranges,
+            "passes": [[at, n] for at, n in passes_of(self.run, self.recipe).items() if at > step],
+        }
+
+
+def open_parent(recipe: Recipe) -> Parent:
+    url, step = split_step(earlier_run(recipe.branch_from or ""))
+    run = RunFolder.existing(url)
+    checkpoint, before = run.checkpoint(step), run.recipe()
+    if recipe.total_steps <= checkpoint.step:
+        raise UserError(
+            f"train.steps: the branch starts after step {checkpoint.step} and keeps its parent's "
+            f"count, so {recipe.total_steps} leaves nothing to train."
+        )
+    if recipe.optim.name != before.optim.name:
+        raise UserError(
+            f"optim.name: the parent's state is {before.optim.name}'s. {_USE_INIT_FROM}"
+        )
+    for first, _ in own_skips(recipe, before.train.skip_ranges):
+        if first <= checkpoint.step:
+            raise UserError(
+                f"train.skip: step {first} is already in the weights of step {checkpoint.step}. "
+                "Branch from an earlier checkpoint."
+            )
+    tokenizer = restore_tokenizer(run.tokenizer_files())
+    return Parent(run, before, checkpoint, tokenizer, Inputs.from_json(run.inputs()))

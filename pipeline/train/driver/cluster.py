@@ -1,0 +1,134 @@
+"""The Ray cluster: joining or starting it, and seeing what room it has."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.recipe import Recipe
+from pipeline.errors import UserError
+from pipeline.offline import NO_TELEMETRY
+from pipeline.train.driver.local_cluster import start_local
+from pipeline.train.layout import Room, choose_device, local_cpus, refuse_too_large
+
+_FORWARDED = (
+    *("AWS_", "GOOGLE_", "HF_", "TIKTOKEN_"),
+    *("NCCL_", "TORCHINDUCTOR_", "TRITON_", "PJRT_", "XLA_"),
+    *NO_TELEMETRY,
+)
+_RAY_SETTINGS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would build the workers a new environment
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drained nodes itself
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+    "RAY_COLOR_PREFIX": "0",
+}
+_NODE_SECONDS = 300
+
+
+def forwarded_environment() -> dict[str, str]:
+    """The driver's credentials and settings, for every worker and actor."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+
+
+def configure_ray() -> None:
+    """Call before Ray is imported."""
+    for name, value in _RAY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+
+
+class Cluster:
+    """The one that this process is connected to, the one in RAY_ADDRESS, or else a new one."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        import ray
+        from ray._private.state import state
+
+        self._ray, self._state, self._disconnects = ray, state, not ray.is_initialized()
+        address = os.environ.get("RAY_ADDRESS", "local") or "local"
+        if self._disconnects and address == "local":
+            start_local(local_cpus(recipe, os.cpu_count() or 1))
+        elif self._disconnects:
+            _join(ray, address)
+        try:
+            self._limits = state.get_max_resources_from_cluster_config() or {}
+            self.device = choose_device(recipe, self.largest_room())
+            refuse_too_large(recipe, self.device, self.largest_room())
+        except UserError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._limits:
+            self.ask_for([])
+        if self._disconnects:
+            self._ray.shutdown()
+
+    def nodes(self) -> list[dict[str, Any]]:
+        draining = self.draining()
+        return [n for n in self._ray.nodes() if n["Alive"] and n["NodeID"] not in draining]
+
+    def draining(self) -> set[str]:
+        return set(self._state.get_draining_nodes())
+
+    def largest_room(self) -> Room:
+        """With all the nodes that an autoscaler may add."""
+        return Room(*map(max, self.room(), _room([self._limits])))
+
+    def room(self) -> Room:
+        return _room(node["Resources"] for node in self.nodes())
+
+    def free_room(self) -> Room:
+        free = self._state.available_resources_per_node()
+        return _room(free.get(node["NodeID"], {}) for node in self.nodes())
+
+    def ask_for(self, bundles: list[dict[str, int]]) -> None:
+        """Tells an autoscaler, if there is one, what the run would use."""
+        if self._limits:
+            from ray.autoscaler.sdk import request_resources
+
+            request_resources(bundles=bundles)
+
+    def unseen(self, paths: list[str]) -> tuple[str, str] | None:
+        """A path, and the address of a node that does not have it."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        def missing() -> list[str]:
+            return [path for path in paths if not Path(path).exists()]
+
+        here = self._ray.get_runtime_context().get_node_id()
+        others = [node for node in self.nodes() if node["NodeID"] != here] if paths else []
+        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
+        task = self._ray.remote(num_cpus=0)(missing)
+        answers = [task.options(scheduling_strategy=place).remote() for place in places]
+        for node, answer in zip(others, answers, strict=True):
+            try:
+                if lacking := self._ray.get(answer, timeout=_NODE_SECONDS):
+                    return lacking[0], node["NodeManagerAddress"]
+            except self._ray.exceptions.RayError:
+                continue  # a node that has just gone will hold no worker
+        return None
+
+
+def _room(nodes: Iterable[dict[str, float]]) -> Room:
+    counts = [[int(node.get(name, 0)) for name in ("CPU", "GPU", "TPU")] for node in nodes]
+    return Room(*map(sum, zip([0, 0, 0], *counts, strict=True)))
+
+
+def _join(ray: Any, address: str) -> None:
+    if "://" in address:
+        raise UserError(
+            f"RAY_ADDRESS is {address}, where jobs are submitted. Run `ray job submit "
+            "--working-dir . jobs/pretrain.py ...`, or unset it to train on this machine."
+        )
+    try:
+        host, _, port = address.rpartition(":")
+        if port.isdecimal():  # Ray itself would go on trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (OSError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(
+            f"RAY_ADDRESS: the cluster at {address} cannot be joined: {error}"
+        ) from None

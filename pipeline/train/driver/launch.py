@@ -1,0 +1,133 @@
+"""`headrace train`: from a recipe to a run that has finished or stopped."""
+
+import contextlib
+import os
+
+from pipeline.config.recipe import Recipe
+from pipeline.errors import UserError
+from pipeline.offline import turn_telemetry_off
+from pipeline.secrets import redact
+from pipeline.store.lease import Launch, Lease, wait_out
+from pipeline.store.run import RunFolder
+from pipeline.tracking.companion import Companion
+from pipeline.tracking.progress import Display
+from pipeline.train.driver.chatter import Chatter
+from pipeline.train.driver.cluster import Cluster, configure_ray
+from pipeline.train.driver.keeper import Keeper
+from pipeline.train.driver.local_cluster import stay_local
+from pipeline.train.driver.places import settled
+from pipeline.train.driver.preflight import Prepared, open_run, prepare
+from pipeline.train.driver.resume import find_resumption
+from pipeline.train.driver.sharing import refuse_unshared
+from pipeline.train.driver.signals import Signals
+from pipeline.train.outcome import Outcome
+from pipeline.train.passes import passes_of
+
+
+def train(as_typed: Recipe, verbose: bool = False, aside: bool = False) -> Outcome:
+    """Starts or continues the recipe's run. `aside` sends the progress to standard error."""
+    prepare_process()
+    recipe = settled(as_typed)
+    run, exists = open_run(recipe)
+    with (
+        Chatter(verbose, aside) as chatter,
+        Display(chatter.terminal, chatter.add, recipe) as display,
+    ):
+        dead = wait_out(run.storage, lambda holder: display.say(holder.waiting_notice))
+        if exists and (state := _reached(run, recipe)):
+            _put_right(run, recipe, state, dead, display)
+            return _outcome(run, state, trained=False)
+        prepared = prepare(recipe, run, exists)
+        with contextlib.closing(Cluster(recipe)) as cluster, Signals() as signals:
+            refuse_unshared(cluster, prepared, as_typed)
+            lease = Lease.acquire(run.storage, dead)
+            state = _supervise(prepared, as_typed, lease, cluster, signals, chatter, display)
+    return _outcome(run, state, signal=signals.received if state == "stopped" else None)
+
+
+def prepare_process() -> None:
+    """Sets the environment that Ray and MLflow read when they are imported."""
+    turn_telemetry_off()
+    configure_ray()
+    if not os.environ.get("RAY_ADDRESS"):
+        stay_local()
+
+
+def _supervise(
+    prepared: Prepared,
+    as_typed: Recipe,
+    lease: Lease,
+    cluster: Cluster,
+    signals: Signals,
+    chatter: Chatter,
+    display: Display,
+) -> str:
+    from pipeline.train.driver.elastic import Elasticity
+    from pipeline.train.driver.supervisor import Supervisor
+
+    recipe, run = prepared.recipe, prepared.run
+    log_key = f"logs/{lease.launch.number:06d}.log"
+    keeper = Keeper(lease, lambda: run.storage.write(log_key, chatter.content()))
+    keeper.start()
+    state, problem, companion = "failed", None, None
+    try:
+        _store(prepared)
+        size = f"{prepared.info.parameters / 1e6:,.1f}M parameters"
+        display.say(f"{run.url}: {prepared.spec.arch}, {size}, {recipe.total_steps:,} steps.")
+        for notice in prepared.notices:
+            display.say(notice)
+        companion = Companion.start(run, recipe, display.say)
+        elasticity = Elasticity(
+            cluster, recipe, lambda: refuse_unshared(cluster, prepared, as_typed), display.say
+        )
+        supervisor = Supervisor(
+            prepared, elasticity, keeper, display, lambda: bool(signals.received)
+        )
+        state = _reached(run, recipe) or supervisor.run()
+    except KeyboardInterrupt:
+        state = "stopped"
+    except Exception as error:
+        problem = redact(str(error))
+        raise
+    finally:
+        keeper.release(state, problem)
+        if companion:
+            companion.finish(state)
+    return state
+
+
+def _store(prepared: Prepared) -> None:
+    recipe, run, inputs = prepared.recipe, prepared.run, prepared.inputs.to_json()
+    if not prepared.is_new:
+        run.update(recipe, inputs)
+    elif run.exists():
+        raise UserError(f"Another launch has just created {run.url}. Run the command again.")
+    else:
+        run.create(prepared.info, recipe, inputs, prepared.tokenizer.files())
+
+
+def _reached(run: RunFolder, recipe: Recipe) -> str | None:
+    """The run's state, if it already stands where the recipe ends."""
+    found = find_resumption(run, passes_of(run, recipe), {})
+    if found.checkpoint and found.checkpoint.manifest.final:
+        return "finished"
+    step = found.checkpoint.step if found.checkpoint else (run.info().parent or {}).get("step", 0)
+    return "stopped" if recipe.train.stop_at and step >= recipe.train.stop_at else None
+
+
+def _put_right(
+    run: RunFolder, recipe: Recipe, state: str, last: Launch | None, display: Display
+) -> None:
+    """Completes the records of a launch that died after its last save, or that MLflow missed."""
+    if last and last.state not in (state, "finished"):
+        Lease.acquire(run.storage, last).renew(state=state)
+    if companion := Companion.start(run, recipe, display.say):
+        companion.finish(state)
+
+
+def _outcome(
+    run: RunFolder, state: str, trained: bool = True, signal: str | None = None
+) -> Outcome:
+    step = max(run.checkpoints.steps(), default=0)
+    last = run.journal.latest("step", step) or {}
+    return Outcome(run.url, state, step, last.get("loss"), last.get("eval_loss"), trained, signal)

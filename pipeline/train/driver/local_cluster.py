@@ -1,0 +1,31 @@
+"""A Ray cluster on this machine alone, which listens on loopback and calls no one."""
+
+import logging
+import os
+from unittest import mock
+
+from pipeline.offline import turn_telemetry_off
+
+
+def stay_local() -> None:
+    """Call before Ray is imported, which reads some of these once."""
+    turn_telemetry_off()
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # makes the address 127.0.0.1
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    os.environ.setdefault("RAY_worker_niceness", "0")
+    os.environ.setdefault("RAY_enable_metrics_collection", "false")
+
+
+def start_local(cpus: int) -> str:
+    """Starts the cluster and connects to it. Returns its address."""
+    stay_local()
+    import ray
+    from ray._private.node import Node
+
+    # Ray starts its dashboard's process even when told not to, and that process asks the cloud
+    # providers' metadata addresses where it is. Ray has no switch for that, nor for the autoscaler.
+    with mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT):
+        context = ray.init(
+            address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING
+        )
+    return str(context.address_info["gcs_address"])

@@ -1,0 +1,58 @@
+"""Where a run's files go. A submitted job works in a temporary copy, so nothing may go there."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.config.recipe import Recipe
+from pipeline.errors import UserError
+from pipeline.store.run import split_step
+from pipeline.store.storage import StorageError, open_storage
+from pipeline.tracking.location import home_folder
+
+
+def is_submitted() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def is_relative(location: str) -> bool:
+    path = location.removeprefix("file://")
+    return "://" not in path and not Path(path).expanduser().is_absolute()
+
+
+def settled(recipe: Recipe) -> Recipe:
+    """The recipe with `storage`, and an SQLite file for MLflow, as absolute paths."""
+    storage, uri = recipe.storage, recipe.mlflow.uri
+    base = home_folder() if is_submitted() else Path.cwd()
+    if is_relative(storage):
+        storage = str(base / storage.removeprefix("file://"))
+    if uri and uri.startswith("sqlite:///") and is_relative(file := uri.removeprefix("sqlite:///")):
+        uri = f"sqlite:///{base / file}"
+    mlflow = recipe.mlflow.model_copy(update={"uri": uri})
+    return recipe.model_copy(update={"storage": open_storage(storage).url, "mlflow": mlflow})
+
+
+def earlier_run(reference: str) -> str:
+    """Finds a relative `init_from` or `branch_from` where an earlier submitted job put it."""
+    path = split_step(reference)[0]
+    elsewhere = is_submitted() and is_relative(path) and not Path(path).exists()
+    if elsewhere and (home_folder() / path).exists():
+        return str(home_folder() / reference)
+    return reference
+
+
+@contextlib.contextmanager
+def marker_in(url: str) -> Iterator[str]:
+    """Proves that the storage takes writes, and leaves a file there for other nodes to look for."""
+    storage, key = open_storage(url), f".probe-{uuid.uuid4().hex}"
+    try:
+        storage.create(key, b"")
+    except StorageError as error:
+        raise UserError(f"storage: {url} cannot be written. {error}") from None
+    try:
+        yield f"{storage.url}/{key}"
+    finally:
+        with contextlib.suppress(StorageError):
+            storage.delete([key])

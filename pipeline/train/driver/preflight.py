@@ -1,0 +1,170 @@
+"""Checks a recipe against its inputs and any run that it continues, before a cluster is held."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.config.compare import differences
+from pipeline.config.recipe import Recipe
+from pipeline.data.heldout import HeldOut, heldout_rows
+from pipeline.data.inputs import Inputs, branch_inputs, check_inputs, pin_inputs
+from pipeline.data.stream import StreamSpec
+from pipeline.data.tokenizers import Tokenizer, load_tokenizer, prepare_tokenizer, restore_tokenizer
+from pipeline.errors import UserError
+from pipeline.store.run import RunFolder, RunInfo
+from pipeline.store.storage import StorageError
+from pipeline.train.driver.branch import Parent, open_parent
+from pipeline.train.driver.places import earlier_run, marker_in
+from pipeline.version import code_version
+
+if TYPE_CHECKING:
+    from models.zoo import ModelSpec
+
+DEFAULT_TOKENIZER = "gpt2"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    run: RunFolder
+    info: RunInfo
+    is_new: bool
+    spec: "ModelSpec"
+    tokenizer: Tokenizer
+    inputs: Inputs
+    heldout: list[HeldOut]
+    notices: list[str] = field(default_factory=list)
+
+
+def open_run(recipe: Recipe) -> tuple[RunFolder, bool]:
+    """The recipe's run, and whether it exists. Refuses a recipe that would change it."""
+    run = RunFolder(f"{recipe.storage}/{recipe.name}")
+    try:
+        exists = run.exists()
+    except StorageError as error:
+        raise UserError(f"storage: {recipe.storage} cannot be read. {error}") from None
+    if exists and (changes := _changes(run, recipe)):
+        steps = run.checkpoints.steps()
+        if not steps:
+            raise UserError(f"{_refusal(run, changes)}\nChoose another name, or delete the run.")
+        raise UserError(
+            f"{_refusal(run, changes)}\nChoose another name. To go on from its weights, "
+            f"add branch_from={run.url}@{steps[-1]}."
+        )
+    return run, exists
+
+
+def prepare(recipe: Recipe, run: RunFolder, exists: bool) -> Prepared:
+    """Stores nothing. The quick checks come first: importing torch takes seconds."""
+    with marker_in(recipe.storage):
+        pass
+    if exists:
+        tokenizer = _same_tokenizer(recipe, run)
+        inputs, notices = check_inputs(recipe, tokenizer, Inputs.from_json(run.inputs()))
+        info = run.info()
+    else:
+        parent = open_parent(recipe) if recipe.branch_from else None
+        tokenizer, notices = first_tokenizer(recipe, parent), []
+        inputs = first_inputs(recipe, tokenizer, parent)
+        info = _new_info(recipe, tokenizer, inputs, parent)
+    spec = _checked_spec(recipe, info.model)
+    heldout = heldout_rows(StreamSpec(recipe, inputs, tokenizer)) if recipe.eval.every else []
+    return Prepared(recipe, run, info, not exists, spec, tokenizer, inputs, heldout, notices)
+
+
+def first_tokenizer(recipe: Recipe, parent: Parent | None) -> Tokenizer:
+    name, key, inherited = recipe.data.tokenizer, "branch_from", parent and parent.tokenizer
+    if recipe.init_from and not parent:
+        from pipeline.evaluate.origin import open_model
+
+        key, inherited = "init_from", open_model(earlier_run(recipe.init_from)).tokenizer
+    if not inherited:
+        return prepare_tokenizer(recipe, load_tokenizer(name or DEFAULT_TOKENIZER))
+    if name and name != inherited.name and not _same_vocabulary(load_tokenizer(name), inherited):
+        raise UserError(
+            f"data.tokenizer: the recipe says {name}, but the model in {key} uses "
+            f"{inherited.name}. Set data.tokenizer=null."
+        )
+    return prepare_tokenizer(recipe, inherited)
+
+
+def first_inputs(recipe: Recipe, tokenizer: Tokenizer, parent: Parent | None) -> Inputs:
+    if parent is None:
+        return pin_inputs(recipe, tokenizer)
+    return branch_inputs(recipe, tokenizer, parent.recipe, parent.inputs)
+
+
+def _same_vocabulary(named: Tokenizer, inherited: Tokenizer) -> bool:
+    """The same vocabulary may come from tiktoken or the hub, with chat tokens added or not."""
+    if named.vocab_size > inherited.vocab_size or named.eot != inherited.eot:
+        return False
+    ordinary = sorted(set(range(named.vocab_size)) - set(named.special_tokens.values()))
+    return named.token_bytes(ordinary) == inherited.token_bytes(ordinary)
+
+
+def _same_tokenizer(recipe: Recipe, run: RunFolder) -> Tokenizer:
+    """The run's own copy needs no network. One that may have changed is loaded, to be compared."""
+    stored, name = restore_tokenizer(run.tokenizer_files()), recipe.data.tokenizer
+    if name is None or (name == run.recipe().data.tokenizer and not Path(name).exists()):
+        return stored
+    named = prepare_tokenizer(recipe, load_tokenizer(name))
+    inherits = recipe.init_from or recipe.branch_from
+    return stored if inherits and _same_vocabulary(named, stored) else named
+
+
+def _new_info(
+    recipe: Recipe, tokenizer: Tokenizer, inputs: Inputs, parent: Parent | None
+) -> RunInfo:
+    from models.weights import parameter_shapes
+    from models.zoo import resolve_spec
+
+    size, context, init_from = tokenizer.vocab_size, recipe.data.seq_len, None
+    if parent:
+        spec = parent.spec_for(recipe, tokenizer)
+    elif recipe.init_from:
+        from pipeline.evaluate.origin import open_model, starting_point
+
+        init_from = open_model(earlier_run(recipe.init_from)).reference
+        spec, _ = starting_point(init_from, recipe.model, vocab_size=size, context=context)
+    else:
+        spec = resolve_spec(recipe.model, vocab_size=size, context=context)
+    return RunInfo(
+        model=spec.model_dump(mode="json"),
+        parameters=sum(map(math.prod, parameter_shapes(spec).values())),
+        init_from=init_from,
+        parent=parent.handover(recipe, inputs, tokenizer) if parent else None,
+        code_version=code_version(),
+    )
+
+
+def _checked_spec(recipe: Recipe, stored: dict[str, Any]) -> "ModelSpec":
+    from models.zoo import ModelSpec, build_skeleton, supports_documents
+
+    spec = ModelSpec.model_validate(stored)
+    if recipe.data.masks_attention and not supports_documents(spec):
+        key = "data.mask_documents" if recipe.data.mask_documents else "A chat source"
+        raise UserError(f"{key} needs a model that keeps documents apart, and {spec.arch} cannot.")
+    model = build_skeleton(spec)
+    if frozen := [name for name, p in model.named_parameters() if not p.requires_grad]:
+        raise UserError(f"model.arch: {frozen[0]} is frozen. Register it as a buffer instead.")
+    if recipe.optim.name == "muon" and not model.block_matrices():
+        raise UserError(f"optim.name: muon needs nn.Linear layers, and {spec.arch} has none.")
+    return spec
+
+
+def _changes(run: RunFolder, recipe: Recipe) -> list[str]:
+    info = run.info()
+    changes = differences(run.recipe(), recipe)
+    from_scratch = not (recipe.init_from or recipe.branch_from)
+    if changes and from_scratch and all(line.lstrip().startswith("model") for line in changes):
+        from models.zoo import resolve_spec
+
+        sizes = {key: info.model[key] for key in ("vocab_size", "context")}
+        if resolve_spec(recipe.model, **sizes).model_dump(mode="json") == info.model:
+            return []  # a default was spelt out
+    return changes
+
+
+def _refusal(run: RunFolder, changes: list[str]) -> str:
+    return "\n".join([f"{run.url} exists, and this recipe would change it:", *changes])

@@ -1,0 +1,48 @@
+"""Finds the checkpoint that a run continues from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.errors import RunError
+from pipeline.store.checkpoints import Checkpoint
+from pipeline.store.fragments import DamagedCheckpointError
+from pipeline.store.run import RunFolder
+from pipeline.train.passes import Passes, passed_by
+
+# No worker reads the last checkpoint again, so the driver does before it calls a run finished.
+_VERIFY_UP_TO_BYTES = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Resumption:
+    checkpoint: Checkpoint | None
+    """None if the run has yet to save one that it can use."""
+    passed_over: dict[int, str]
+    """The newer checkpoints that are damaged, and how."""
+
+
+def find_resumption(run: RunFolder, passes: Passes, damaged: Mapping[int, str]) -> Resumption:
+    """`damaged` has those that workers have found to be so."""
+    steps, passed_over = run.checkpoints.steps(), {}
+    saved = run.journal.latest("checkpoint")
+    if saved and saved["step"] not in steps and saved["step"] > max(steps, default=-1):
+        passed_over[saved["step"]] = "its manifest is missing"
+    for step in reversed(steps):
+        try:
+            if step in damaged:
+                raise DamagedCheckpointError(damaged[step])
+            checkpoint = run.checkpoints.open(step)
+            if checkpoint.manifest.final and checkpoint.size <= _VERIFY_UP_TO_BYTES:
+                checkpoint.verify()
+        except DamagedCheckpointError as error:
+            passed_over[step] = str(error)
+            continue
+        if checkpoint.manifest.state["passes"] == passed_by(step, passes):  # else rolled back
+            return Resumption(checkpoint, passed_over)
+    if passed_over:
+        found = "".join(f"\n  step {step}: {how}" for step, how in passed_over.items())
+        raise RunError(
+            f"{run.url} has no good checkpoint to continue from:{found}\n"
+            "Restore one from a backup, or choose another name to start again from step 0."
+        )
+    return Resumption(None, {})

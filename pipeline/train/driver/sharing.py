@@ -1,0 +1,44 @@
+"""Refuses local paths that not every node of the cluster can see."""
+
+import contextlib
+
+from pipeline.buckets import SCHEMES
+from pipeline.config.recipe import Recipe
+from pipeline.errors import UserError
+from pipeline.tracking.location import embedded_file
+from pipeline.train.driver.cluster import Cluster
+from pipeline.train.driver.places import is_relative, is_submitted, marker_in
+from pipeline.train.driver.preflight import Prepared
+
+_SHARED = "or a folder that every node mounts at the same path"
+
+
+def refuse_unshared(cluster: Cluster, prepared: Prepared, as_typed: Recipe) -> None:
+    if len(cluster.nodes()) < 2:
+        return
+    if is_submitted() and is_relative(as_typed.storage):
+        raise UserError(
+            f"storage: {as_typed.storage} is a relative path, and the cluster has several nodes. "
+            f"Set storage=s3://bucket/path, {_SHARED}."
+        )
+    recipe, info = prepared.recipe, prepared.info
+    inputs = [*prepared.inputs.local_paths(), (info.parent or {}).get("url", "")]
+    inputs.append((info.init_from or "").partition("@")[0])
+    fixes = {
+        path: (path, f"Put it in a bucket, {_SHARED}.") for path in inputs if path.startswith("/")
+    }
+    with contextlib.ExitStack() as markers:
+        if recipe.mlflow.enabled and (database := embedded_file(recipe)):
+            fixes[markers.enter_context(marker_in(str(database.parent)))] = (
+                f"The embedded MLflow store {database}",
+                "Set mlflow.uri to a tracking server, or set mlflow.enabled=false and review the "
+                "run with `headrace ui RUN`.",
+            )
+        if not recipe.storage.startswith(SCHEMES):
+            fixes[markers.enter_context(marker_in(recipe.storage))] = (
+                f"storage: {recipe.storage}",
+                f"Set storage=s3://bucket/path, {_SHARED}.",
+            )
+        if unseen := cluster.unseen(list(reversed(fixes))):
+            what, fix = fixes[unseen[0]]
+            raise UserError(f"{what} is not shared with the node at {unseen[1]}. {fix}")

@@ -1,0 +1,1 @@
+"""What turns gradients into updates: plain PyTorch, DeepSpeed ZeRO or XLA."""

@@ -1,0 +1,37 @@
+"""All that the workers are told for one attempt."""
+
+from dataclasses import dataclass, field
+
+from models.zoo import ModelSpec
+from pipeline.config.recipe import Recipe
+from pipeline.data.heldout import HeldOut
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.train.layout import Layout
+from pipeline.train.passes import Passes
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    run_url: str
+    attempt: str
+    layout: Layout
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    heldout: list[HeldOut] = field(default_factory=list)
+    passes: Passes = field(default_factory=dict)
+    checkpoint: tuple[str, int] | None = None
+    """The run and step to continue: this run's, or for a new branch its parent's."""
+    cursor: dict[str, object] | None = None
+    """Where the data stream stands at that step."""
+    init_from: str | None = None
+    """With no checkpoint, the pinned model to take weights from."""
+
+    @property
+    def step(self) -> int:
+        """The step that the attempt starts after."""
+        return self.checkpoint[1] if self.checkpoint else 0
+
+    @property
+    def is_new_branch(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint[0] != self.run_url

@@ -1,0 +1,103 @@
+"""How a run is spread over the hardware, with every `auto` settled."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipeline.config.recipe import Recipe
+from pipeline.errors import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    workers: int
+    actors: int
+    device: str
+    zero: int
+    precision: str
+    compile: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe, device: str, workers: int, actors: int) -> "Layout":
+        train = recipe.train
+        precision = "fp32" if device == "cpu" else "bf16"
+        return cls(
+            workers=workers,
+            actors=actors,
+            device=device,
+            zero=recipe.cluster.zero,
+            precision=precision if train.precision == "auto" else train.precision,
+            compile=device == "cuda" if train.compile == "auto" else train.compile,
+        )
+
+    def __str__(self) -> str:
+        engine = f"ZeRO-{self.zero}" if self.zero else "the plain engine"
+        workers = f"{self.workers} {self.device} worker{'s' * (self.workers > 1)}"
+        actors = f"{self.actors} data actor{'s' * (self.actors > 1)}"
+        return f"{workers}, {actors}, {engine}, {self.precision}{', compiled' * self.compile}"
+
+
+class Room(NamedTuple):
+    """Logical resources. A data actor takes a CPU. A worker takes an accelerator, or else a CPU."""
+
+    cpus: int
+    gpus: int = 0
+    tpus: int = 0
+
+    def accelerators(self, device: str) -> int | None:
+        """None if workers on this device take CPUs, as those of XLA do where there is no TPU."""
+        return self.gpus if device == "cuda" else (self.tpus or None) if device == "xla" else None
+
+
+def choose_device(recipe: Recipe, room: Room) -> str:
+    device = recipe.cluster.device
+    chosen = ("cuda" if room.gpus else "cpu") if device == "auto" else device
+    if recipe.train.precision == "fp8" and chosen != "cuda":
+        raise UserError("train.precision: fp8 needs an Ada, Hopper or newer GPU. Use bf16 or auto.")
+    return chosen
+
+
+def worker_range(recipe: Recipe, accelerated: bool) -> tuple[int, int]:
+    """The fewest and the most workers that the recipe accepts."""
+    workers = recipe.cluster.workers
+    if workers == "auto":
+        return 1, recipe.train.batch_size if accelerated else 1
+    return workers if isinstance(workers, tuple) else (workers, workers)
+
+
+def fit(recipe: Recipe, device: str, room: Room) -> Layout | None:
+    """The largest layout that leaves nothing waiting for a resource, if there is one."""
+    accelerators, actors = room.accelerators(device), recipe.data.actors
+    fewest, most = worker_range(recipe, accelerators is not None)
+    spare_cpus = room.cpus - (1 if actors == "auto" else actors)
+    workers = min(most, spare_cpus if accelerators is None else accelerators)
+    if spare_cpus < 0 or workers < fewest:
+        return None
+    if actors == "auto":
+        # A worker's own process needs a core too, although it reserves none.
+        actors = 1 if accelerators is None else max(1, min(2 * workers, room.cpus - workers))
+    return Layout.of(recipe, device, workers, actors)
+
+
+def refuse_too_large(recipe: Recipe, device: str, room: Room) -> None:
+    """`room` is all that the cluster can ever have."""
+    if fit(recipe, device, room):
+        return
+    workers = worker_range(recipe, False)[0]
+    actors = 1 if recipe.data.actors == "auto" else recipe.data.actors
+    accelerators = room.accelerators(device)
+    if accelerators is not None and accelerators < workers:
+        raise UserError(
+            f"cluster.workers: {workers} {device} worker(s) need {workers} accelerator(s), and the "
+            f"cluster can hold {accelerators}. Lower cluster.workers or change cluster.device."
+        )
+    needed = actors + (workers if accelerators is None else 0)
+    raise UserError(
+        f"cluster.workers ({workers}) and data.actors ({actors}) need {needed} CPUs, and the "
+        f"cluster can hold {room.cpus}. Lower them, or add nodes."
+    )
+
+
+def local_cpus(recipe: Recipe, cores: int) -> int:
+    """Logical CPUs for a cluster of one machine: its cores, or more if the layout needs them."""
+    actors = 1 if recipe.data.actors == "auto" else recipe.data.actors
+    return max(cores, worker_range(recipe, False)[1] + actors)

@@ -1,0 +1,1 @@
+"""`headrace plan`: what a run will need, worked out before it starts."""

@@ -1,0 +1,146 @@
+"""Checks a recipe as `train` would, and works out what its run will take."""
+
+import contextlib
+import math
+import os
+from dataclasses import asdict
+from typing import Any
+
+import psutil
+
+from pipeline.config.recipe import Recipe
+from pipeline.data.stream import StreamSpec, estimate_tokens
+from pipeline.secrets import redact
+from pipeline.tracking.location import embedded_file, tracking_uri
+from pipeline.train.driver.chatter import Chatter
+from pipeline.train.driver.cluster import Cluster
+from pipeline.train.driver.launch import prepare_process
+from pipeline.train.driver.places import settled
+from pipeline.train.driver.preflight import Prepared, open_run, prepare
+from pipeline.train.driver.sharing import refuse_unshared
+from pipeline.train.layout import (
+    Layout,
+    Room,
+    choose_device,
+    fit,
+    local_cpus,
+    refuse_too_large,
+    worker_range,
+)
+
+DEFAULT_GPU_GB = 80.0
+# Actors are sized for a GPU that is faster than it will be: 60% of an H100's peak.
+_GENEROUS_FLOPS = 600e12
+# DeepSpeed adds about 12 ms of host time to a step, which is over 5% of one shorter than this.
+_SHORT_STEP_SECONDS = 0.25
+
+
+def make_plan(as_typed: Recipe, gpus: int | None, gpu_gb: float | None) -> dict[str, Any]:
+    """The fields of `headrace plan --json`. `gpus` or `gpu_gb` describe a cluster elsewhere."""
+    prepare_process()
+    recipe = settled(as_typed)
+    prepared = prepare(recipe, *open_run(recipe))
+    layout, capacity, cluster = _hardware(prepared, as_typed, gpus, gpu_gb)
+    from models.zoo import build_skeleton
+    from pipeline.train.planning.memory import needs, optimizer_floats
+
+    model, seq_len = build_skeleton(prepared.spec), recipe.data.seq_len
+    flops = model.flops_per_token(seq_len)
+    sources = _sources(prepared)
+    seconds_a_token = sum(s["share"] / s["tokens_per_cpu_second"] for s in sources if s["share"])
+    appetite = 0 if layout.device == "cpu" else layout.workers * _GENEROUS_FLOPS / flops
+    memory = needs(prepared.spec, recipe, layout, capacity)
+    step_seconds = recipe.train.batch_size * seq_len * flops / _GENEROUS_FLOPS / layout.workers
+    fitting = [need.zero for need in memory if need.fits]
+    if 1 in fitting and step_seconds > _SHORT_STEP_SECONDS and layout.device == "cuda":
+        fitting = [1]
+    return {
+        "run": prepared.run.url,
+        "continues_from": max(prepared.run.checkpoints.steps(), default=None),
+        "arch": prepared.spec.arch,
+        "parameters": prepared.info.parameters,
+        "steps": recipe.total_steps,
+        "tokens": tokens_between(recipe, 0, recipe.total_steps),
+        "sources": sources,
+        "cluster": cluster,
+        "layout": asdict(layout),
+        "actors_needed": max(1, math.ceil(appetite * seconds_a_token)),
+        "checkpoint_bytes": 4 * optimizer_floats(model, recipe),
+        "device_bytes": capacity,
+        "memory": [{**asdict(need), "total": need.total} for need in memory],
+        "recommended_zero": fitting[0] if fitting else None,
+        "mlflow": _mlflow(recipe),
+        "notices": prepared.notices,
+    }
+
+
+def tokens_between(recipe: Recipe, after: int, last: int) -> int:
+    """Positions in the rows of these steps."""
+    rows, step = 0, after + 1
+    while step <= last and recipe.rows_at(step) < recipe.train.batch_size:
+        rows, step = rows + recipe.rows_at(step), step + 1
+    return (rows + max(0, last - step + 1) * recipe.train.batch_size) * recipe.data.seq_len
+
+
+def _hardware(
+    prepared: Prepared, as_typed: Recipe, gpus: int | None, gpu_gb: float | None
+) -> tuple[Layout, int, str]:
+    """The layout, the bytes that one worker has, and which cluster that is."""
+    import torch
+
+    recipe, here = prepared.recipe, torch.cuda.device_count()
+    joins = bool(os.environ.get("RAY_ADDRESS")) and not gpus
+    if joins:
+        with Chatter(verbose=False), contextlib.closing(Cluster(recipe)) as cluster:
+            refuse_unshared(cluster, prepared, as_typed)
+            room, which = cluster.largest_room(), f"the one at {os.environ['RAY_ADDRESS']}"
+    elif gpus or gpu_gb or (recipe.cluster.device == "cuda" and not here):
+        room, which = Room(1 << 16, gpus or worker_range(recipe, False)[1]), "as described"
+    else:
+        room, which = Room(local_cpus(recipe, os.cpu_count() or 1), here), "this machine"
+    device = choose_device(recipe, room)
+    refuse_too_large(recipe, device, room)
+    layout = fit(recipe, device, room)
+    assert layout is not None
+    if device != "cuda":
+        capacity = psutil.virtual_memory().total // layout.workers
+    elif which == "this machine":
+        capacity = torch.cuda.get_device_properties(0).total_memory
+    else:
+        capacity = int((gpu_gb or DEFAULT_GPU_GB) * 1e9)
+    return layout, capacity, which
+
+
+def _sources(prepared: Prepared) -> list[dict[str, Any]]:
+    recipe = prepared.recipe
+    estimates = estimate_tokens(StreamSpec(recipe, prepared.inputs, prepared.tokenizer))
+    used, total = [0.0] * len(estimates), recipe.total_steps
+    starts = sorted({1, *(m.step for m in recipe.data.mixtures if m.step <= total)})
+    for first, following in zip(starts, [*starts[1:], total + 1], strict=True):
+        weights, tokens = (
+            recipe.data.weights_at(first),
+            tokens_between(recipe, first - 1, following - 1),
+        )
+        used = [u + tokens * w / sum(weights) for u, w in zip(used, weights, strict=True)]
+    sources = []
+    for summary, estimate, tokens in zip(prepared.inputs.summary(), estimates, used, strict=True):
+        epochs = tokens / estimate["tokens"] if estimate["tokens"] else None
+        epochs = epochs and min(epochs, recipe.data.epochs or math.inf)
+        sources.append({**summary, **estimate, "share": tokens / sum(used), "epochs": epochs})
+    return sources
+
+
+def _mlflow(recipe: Recipe) -> str:
+    if not recipe.mlflow.enabled:
+        return "off"
+    if database := embedded_file(recipe):
+        return f"embedded, in {database}"
+    from pipeline.tracking.client import open_client
+
+    uri = tracking_uri(recipe)
+    try:
+        open_client(uri).get_experiment_by_name(recipe.mlflow.experiment)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        return redact(f"{uri} does NOT answer, so training would go on without it: {cause}")
+    return redact(f"{uri} answers")

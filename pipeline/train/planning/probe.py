@@ -1,0 +1,46 @@
+"""Runs a few real steps in a run of their own, and removes it."""
+
+import statistics
+import uuid
+from typing import Any
+
+from pipeline.config.recipe import Recipe
+from pipeline.store.run import RunFolder
+from pipeline.train.driver.branch import open_parent
+from pipeline.train.driver.launch import train
+from pipeline.train.driver.places import settled
+from pipeline.train.planning.plan import tokens_between
+
+_STEPS, _WARM_UP_STEPS = 12, 5
+
+
+def probe(recipe: Recipe, continues_from: int | None) -> dict[str, Any]:
+    first = open_parent(recipe).checkpoint.step if recipe.branch_from else 0
+    length = {"steps": first + _STEPS, "tokens": None, "ramp": None, "stop_at": None}
+    trial = recipe.model_copy(
+        update={
+            "name": f"probe-{uuid.uuid4().hex[:8]}",
+            "train": recipe.train.model_copy(update=length),
+            "checkpoint": recipe.checkpoint.model_copy(update={"every": 0, "keep_every": 0}),
+            "eval": recipe.eval.model_copy(update={"every": 0}),
+            "sample": recipe.sample.model_copy(update={"every": 0}),
+            "mlflow": recipe.mlflow.model_copy(update={"enabled": False}),
+        }
+    )
+    run = RunFolder(f"{settled(trial).storage}/{trial.name}")
+    try:
+        train(trial, aside=True)
+        steps = list(run.metrics())
+        layout = run.journal.attempts()[-1].layout
+    finally:
+        run.storage.delete(run.storage.sizes())
+    steady = steps[_WARM_UP_STEPS:] or steps
+    rate = statistics.median(step["rows"] / step["step_s"] for step in steady) * recipe.data.seq_len
+    return {
+        "layout": layout,
+        "tokens_per_s": rate,
+        "seconds_to_finish": tokens_between(recipe, continues_from or first, recipe.total_steps)
+        / rate,
+        "gpu_memory_gb": steady[-1].get("gpu_memory_gb"),
+        "data_wait_share": sum(s["data_wait_s"] for s in steady) / sum(s["step_s"] for s in steady),
+    }

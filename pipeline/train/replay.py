@@ -1,0 +1,61 @@
+"""Rebuilds the data stream of a recipe or a run, with no cluster."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.compare import differences
+from pipeline.config.load import builtin_recipes, load_recipe
+from pipeline.config.recipe import Recipe
+from pipeline.data.inputs import Inputs, check_inputs
+from pipeline.data.stream import StreamSpec
+from pipeline.data.tokenizers import restore_tokenizer
+from pipeline.errors import UserError
+from pipeline.store.run import RunFolder
+from pipeline.train.driver.branch import open_parent
+from pipeline.train.driver.preflight import first_inputs, first_tokenizer
+from pipeline.train.passes import first_passes, passes_of
+
+Position = tuple[StreamSpec, dict[str, Any] | None]
+
+
+def stream_near(target: str, overrides: list[str], step: int) -> Position:
+    """The stream, and the nearest cursor before `step` that is known."""
+    path = Path(target).expanduser()
+    is_run = "://" in target or (path / "run.json").exists()
+    if is_run or (not path.is_file() and target not in builtin_recipes() and _names_folder(path)):
+        return _of_run(RunFolder.existing(target), overrides, step)
+    return _of_recipe(load_recipe(target, overrides), step)
+
+
+def _names_folder(path: Path) -> bool:
+    return path.is_dir() or (len(path.parts) > 1 and not path.suffix)
+
+
+def _of_run(run: RunFolder, overrides: list[str], step: int) -> Position:
+    parent, stored = run.info().parent, run.recipe()
+    if parent and step <= parent["step"]:
+        raise _parents_step(step, parent)
+    recipe = load_recipe(stored.model_dump(mode="json"), overrides)
+    if changes := differences(stored, recipe):
+        raise UserError("\n".join([f"{run.url} was not trained with these:", *changes]))
+    tokenizer, pinned = restore_tokenizer(run.tokenizer_files()), Inputs.from_json(run.inputs())
+    inputs, _ = check_inputs(recipe, tokenizer, pinned)
+    recorded = run.journal.latest("cursor", step - 1) or parent or {"cursor": None}
+    return StreamSpec(recipe, inputs, tokenizer, passes_of(run, recipe)), recorded["cursor"]
+
+
+def _of_recipe(recipe: Recipe, step: int) -> Position:
+    parent = open_parent(recipe) if recipe.branch_from else None
+    tokenizer = first_tokenizer(recipe, parent)
+    inputs = first_inputs(recipe, tokenizer, parent)
+    handover = parent.handover(recipe, inputs, tokenizer) if parent else None
+    if handover and step <= handover["step"]:
+        raise _parents_step(step, handover)
+    stream = StreamSpec(recipe, inputs, tokenizer, first_passes(recipe, handover))
+    return stream, handover["cursor"] if handover else None
+
+
+def _parents_step(step: int, parent: dict[str, Any]) -> UserError:
+    return UserError(
+        f"--step: the branch starts after step {parent['step']}. For step {step}, inspect {parent['url']}."
+    )

@@ -1,0 +1,1 @@
+"""What each training process does. Only `entry` knows Ray."""

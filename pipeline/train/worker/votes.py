@@ -1,0 +1,25 @@
+"""Lets the ranks agree on a turn, over the host's network, so no device has to wait."""
+
+import torch
+import torch.distributed as dist
+
+
+class Votes:
+    def __init__(self) -> None:
+        self._alone = dist.get_world_size() == 1
+        on_host = self._alone or dist.get_backend() == "gloo"
+        self._group = None if on_host else dist.new_group(backend="gloo")
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has raised it."""
+        return [bool(value) for value in self._largest(list(map(int, flags)))]
+
+    def largest(self, value: int) -> int:
+        return self._largest([value])[0]
+
+    def _largest(self, values: list[int]) -> list[int]:
+        if self._alone:
+            return values
+        tensor = torch.tensor(values)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()
