@@ -30,7 +30,10 @@ class SourceState:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        parsed = {"place": Place.from_json(saved["place"]), "counts": Counter(saved["counts"])}
+        parsed: dict[str, Any] = {
+            "place": Place.from_json(saved["place"]),
+            "counts": Counter(saved["counts"]),
+        }
         return cls(**saved | parsed)
 
 

@@ -41,7 +41,7 @@ def repack_text(rows: Packed, seq_len: int, eot: int) -> Packed:
     cells = rows.cells.copy()
     cells[:, 0] |= OPENS_DOCUMENT
     is_kept = cells < UNTRAINED
-    is_kept[:, 0] = True
+    is_kept[:, :-1] |= is_kept[:, 1:].copy()  # and the context before a target
     owners = None if rows.owners is None else rows.owners[is_kept]
     packed = _cut(cells[is_kept], owners, seq_len, eot)
     return packed.select(np.flatnonzero((packed.cells < UNTRAINED).any(axis=1)))

@@ -1,5 +1,6 @@
 """Resolves hub paths and datasets to files at one commit."""
 
+import os
 import posixpath
 import re
 from collections.abc import Callable
@@ -48,7 +49,11 @@ class _HubPath:
 def download_request(url: str) -> tuple[str, dict[str, str]]:
     """The address and headers that fetch an `hf://` file, by HF_ENDPOINT and HF_TOKEN."""
     at = _HubPath.parse(url)
-    address = hf_hub_url(at.repository, at.path, repo_type=at.kind, revision=at.revision)
+    # The client reads HF_ENDPOINT on import, which in a Ray worker may be before it is set.
+    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+    address = hf_hub_url(
+        at.repository, at.path, repo_type=at.kind, revision=at.revision, endpoint=endpoint
+    )
     return address, build_hf_headers(library_name="headrace")
 
 
@@ -91,6 +96,7 @@ def _splits(source: Source, revision: str | None) -> dict[str, list[str]]:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host other than the hub
     try:
         # With the prefix, a local folder of the same name is not taken for the dataset.
         builder = datasets.load_dataset_builder(

@@ -1,5 +1,6 @@
 """Files behind HTTP, the hub's included."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -21,6 +22,8 @@ _per_thread = threading.local()
 class WebFile(OpenFile):
     # A server that ignores ranges sends the whole file, so its response is kept and read on from.
     _whole: requests.Response | None = None
+    # Where a redirect led. Going straight there spares the hub's rate limit, until it expires.
+    _target: str | None = None
 
     def __init__(self, file: DataFile, tries: int) -> None:
         super().__init__(file)
@@ -32,7 +35,7 @@ class WebFile(OpenFile):
     def _get(self, start: int, size: int) -> bytes:
         response, self._whole = self._whole, None
         if response is None or response.raw.tell() > start:
-            response = _get_range(self.file.url, start, size)
+            response = self._ask(start, size)
             total, tag = _describe(response)
             # A hub URL names a commit, and its tag is the hub's, not the web server's.
             is_other = tag and self.file.tag not in ("", tag) and self.file.url.startswith("http")
@@ -49,6 +52,18 @@ class WebFile(OpenFile):
             raise Transient("the response was cut short")
         self._whole = None if response.status_code == 206 else response
         return data
+
+    def _ask(self, start: int, size: int) -> requests.Response:
+        target, self._target = self._target, None
+        response = None
+        if target:
+            with contextlib.suppress(UserError):
+                response = _get_range(target, start, size)
+        response = response or _get_range(self.file.url, start, size)
+        # Only an address that needed no credentials of ours can be used again without them.
+        if (target or response.history) and "Authorization" not in response.request.headers:
+            self._target = response.url
+        return response
 
     def close(self) -> None:
         if self._whole is not None:
@@ -79,7 +94,7 @@ def raise_if_transient(status: int, headers: Mapping[str, str]) -> None:
 
 
 def _get_range(url: str, start: int, size: int) -> requests.Response:
-    address, headers = url, {}
+    address, headers = url, dict[str, str]()
     if url.startswith("hf://"):
         from pipeline.data.files.hub import download_request
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate
@@ -20,6 +21,7 @@ from pipeline.errors import UserError
 
 _BUFFER = 1 << 20
 _MOST_ROWS = 1024  # converted at once
+_FOOTER_LOCKS = [threading.Lock() for _ in range(64)]
 
 
 def read_parquet(reading: Reading) -> Iterator[Slice]:
@@ -35,29 +37,31 @@ def read_parquet(reading: Reading) -> Iterator[Slice]:
         def place(row: int) -> int:
             return row * reading.file.size // max(1, firsts[-1])
 
-        mine = [
-            n
-            for n in range(len(groups))
-            if reading.start <= place(firsts[n]) < reading.end
-            and firsts[n + 1] > (reading.position or 0)
-        ]
+        mine = [n for n in range(len(groups)) if reading.start <= place(firsts[n]) < reading.end]
+        unread = [n for n in mine if firsts[n + 1] > (reading.position or 0)]
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for n in mine:
+            for n in unread:
                 fitting = _BUFFER * groups[n].num_rows // max(1, groups[n].total_byte_size)
                 rows = min(_MOST_ROWS, max(1, fitting))
                 yield from table.iter_batches(rows, [n], list(columns.values()), use_threads=False)
 
-        if mine:
-            first = firsts[mine[0]]
-            records = _records(batches(), columns)
-            yield from sliced(reading, records, first, lambda row: place(row) - place(first))
+        if mine and firsts[-1]:
+            first = firsts[unread[0]] if unread else firsts[mine[-1] + 1]
+            records, start = _records(batches(), columns), place(firsts[mine[0]])
+            yield from sliced(reading, records, first, lambda row: place(row) - start)
         elif not firsts[-1] and not reading.start:
             yield Slice(0, None, 0, is_empty_file=True)
 
 
-@lru_cache(maxsize=16)
 def _footer(file: DataFile, tries: int) -> pq.FileMetaData:
+    # Several stretches of a file are opened at once, and one fetch should serve them all.
+    with _FOOTER_LOCKS[hash(file) % len(_FOOTER_LOCKS)]:
+        return _read_footer(file, tries)
+
+
+@lru_cache(maxsize=16)
+def _read_footer(file: DataFile, tries: int) -> pq.FileMetaData:
     with open_file(file, tries) as opened:
         return pq.read_metadata(opened)
 

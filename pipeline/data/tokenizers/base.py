@@ -95,7 +95,7 @@ class Tokenizer(ABC):
     def stop_ids(self) -> list[int]:
         """The ids that end a document or a reply."""
         stop = self.template.stop if self.chat_template else None
-        return [self.eot] if stop in (None, self.eot) else [self.eot, stop]  # type: ignore[list-item]
+        return [self.eot] if stop in (None, self.eot) else [self.eot, stop]
 
     def chat_prompt(self, messages: Sequence["Message"]) -> Ids:
         """The ids after which the assistant's reply comes."""

@@ -1,0 +1,83 @@
+"""Builds corpora and streams for the tests, and takes batches apart again."""
+
+import json
+import random
+from itertools import islice, pairwise
+
+from pipeline.config.load import load_recipe
+from pipeline.data.inputs import pin_inputs
+from pipeline.data.stream import Stream, StreamSpec
+from pipeline.data.tokenizers import load_tokenizer, prepare_tokenizer
+
+BYTES = load_tokenizer("bytes")
+EOT = 256
+WORDS = ["river", "naïve", "水", "mill", "wheel,", '"race"', "a;b", "😀", "tab\there", "end."]
+
+
+def texts(count, seed=0, longest=40, tag="d"):
+    """Documents that all differ. Python promises that `random()` keeps its sequence."""
+    draw = random.Random(seed).random
+
+    def words():
+        return (WORDS[int(draw() * len(WORDS))] for _ in range(int(draw() ** 2 * longest)))
+
+    return [" ".join([f"{tag}{n}", *words()]) for n in range(count)]
+
+
+def jsonl(documents, column="text"):
+    return "".join(json.dumps({column: d}, ensure_ascii=False) + "\n" for d in documents).encode()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def recipe_for(*sources, batch=4, keys=None, **data):
+    sources = [source if isinstance(source, dict) else {"path": source} for source in sources]
+    sources = [s | {"path": str(s["path"])} if "path" in s else s for s in sources]
+    recipe = {"data": {"sources": sources, "seq_len": 32, **data}, "train": {"batch_size": batch}}
+    return load_recipe(recipe, keys or {})
+
+
+def spec_for(*sources, tokenizer=BYTES, passes=None, **options):
+    recipe = recipe_for(*sources, **options)
+    tokenizer = prepare_tokenizer(recipe, tokenizer)
+    return StreamSpec(recipe, pin_inputs(recipe, tokenizer), tokenizer, passes or {})
+
+
+def take(spec, count=None, cursor=None):
+    """The cursor goes through JSON, as it does in a checkpoint."""
+    return list(islice(Stream(spec, json.loads(json.dumps(cursor))), count))
+
+
+def hashes(batches):
+    return [batch.hash for batch in batches]
+
+
+def pairs(rows):
+    """Each target with the token before it."""
+    trained = rows.trained[:, 1:]
+    before, after = rows.tokens[:, :-1][trained], rows.tokens[:, 1:][trained]
+    return list(zip(before.tolist(), after.tolist(), strict=True))
+
+
+def pairs_of(documents):
+    """What `pairs` should find in an epoch of these documents."""
+    found = []
+    for document in documents:
+        ids = [EOT, *document.encode(), EOT]
+        found += pairwise(ids)
+    return found
+
+
+def read_back(*sources, **options):
+    """The documents of one epoch, sorted, and the source's totals. Rows must hold whole blocks."""
+    spec = spec_for(*sources, **{"seq_len": 1 << 17, "epochs": 1, "batch": 1} | options)
+    documents = []
+    for batch in Stream(spec):
+        tokens = batch.rows.tokens[batch.rows.trained].tolist()
+        assert tokens[-1] == EOT
+        documents += "".join(map(chr, tokens)).split(chr(EOT))[:-1]
+    return sorted(d.encode("latin-1").decode() for d in documents), batch.sources[0]

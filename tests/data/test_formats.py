@@ -1,0 +1,147 @@
+"""Every format, clean and as people save it, gives the documents that were put in."""
+
+import gzip
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from pipeline.data.tokenizers import load_tokenizer
+from tests.data.savers import COMPRESSORS, EXTENSIONS, FORMATS, delimited, parquet, save
+from tests.data.streams import hashes, jsonl, read_back, spec_for, take, texts, write
+
+PLAIN = texts(120)
+# Text that a careless reader would alter.
+AWKWARD = [
+    *PLAIN,
+    " padded ",
+    "two\r\nlines\n\n",
+    "\ufeffmark",
+    "a\u2028b\x85c\x0c",
+    "NA",
+    "007",
+    " ",
+]
+SMALL = {"block_bytes": 700, "open_files": 3}
+
+
+@pytest.mark.parametrize("extension", EXTENSIONS)
+def test_a_format_gives_its_documents(tmp_path, extension):
+    documents = PLAIN if extension.startswith("txt") else AWKWARD
+    source = {"path": save(tmp_path, f"a.{extension}", documents), "document": "line"}
+    assert read_back(source, seq_len=4000, **SMALL)[0] == sorted(documents)
+
+
+LINES, TABLE = jsonl(AWKWARD), delimited(AWKWARD)
+MESSY = {
+    "bom.jsonl": b"\xef\xbb\xbf" + LINES,
+    "little.jsonl": LINES.decode().encode("utf-16"),
+    "big.jsonl": b"\xfe\xff" + LINES.decode().encode("utf-16-be"),
+    "wide.jsonl.gz": gzip.compress(LINES.decode().encode("utf-16")),
+    "crlf.jsonl": LINES.replace(b"\n", b"\r\n"),
+    "blank.jsonl": b"\n \n" + LINES.replace(b"\n", b"\n\n\t\r\n"),
+    "unfinished.jsonl": LINES[:-1],
+    "joined.jsonl": jsonl(AWKWARD[:9]) + b"\xef\xbb\xbf" + jsonl(AWKWARD[9:]),
+    "UPPER.JSONL.GZ": gzip.compress(LINES),
+    "members.jsonl.gz": gzip.compress(LINES[:999]) + gzip.compress(LINES[999:]) + bytes(9),
+    "frames.jsonl.zst": COMPRESSORS[".zst"](LINES[:999]) + COMPRESSORS[".zst"](LINES[999:]),
+    "my données [v2].jsonl": LINES,
+    "capital.jsonl": jsonl(AWKWARD, "Text"),
+    "lines.json": LINES,
+    "array.jsonl": FORMATS["json"](AWKWARD),
+    "indented.json": "\n".join(json.dumps({"text": d}, indent=2) for d in AWKWARD),
+    "wide.json": FORMATS["json"](AWKWARD).decode().encode("utf-16"),
+    "semicolons.csv": delimited(AWKWARD, ";"),
+    "excel.csv": b"\xef\xbb\xbfsep=;\r\n" + delimited(AWKWARD, ";", ("id", " Text ")) + b";\r\n",
+    "wide.tsv": delimited(AWKWARD, "\t").decode().encode("utf-16"),
+    "blank.csv": b"\r\n" + TABLE + b"\r\n\r\n",
+    "capital.parquet": parquet(None, TEXT=pa.array(AWKWARD).dictionary_encode()),
+}
+
+
+@pytest.mark.parametrize("name", MESSY)
+def test_a_messy_file_gives_the_same_as_a_clean_one(tmp_path, name):
+    messy, clean = write(tmp_path / name, MESSY[name]), write(tmp_path / "clean.jsonl", LINES)
+    assert hashes(take(spec_for(messy, epochs=1))) == hashes(take(spec_for(clean, epochs=1)))
+    assert read_back(messy, seq_len=4000, **SMALL)[0] == sorted(AWKWARD)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_paragraphs_are_whole_wherever_a_file_is_entered(tmp_path, seed):
+    draw, ending = random.Random(seed), ["\n", "\r\n"][seed % 2]
+    documents = [ending.join(texts(draw.randint(1, 3), n, 9, f" {n}.")) for n in range(80)]
+    gaps = [ending * 2, ending * 5, f"{ending} \t{ending}", f"{ending}{' ' * 90}{ending}"]
+    text = "".join(document + draw.choice(gaps) for document in documents)
+    path = write(tmp_path / "a.txt", text.encode(["utf-8", "utf-8-sig", "utf-16"][seed % 3]))
+    options = {"block_bytes": 256, "open_files": draw.choice([2, 20, 100]), "seq_len": 4000}
+    assert read_back({"path": path, "document": "paragraph"}, **options)[0] == sorted(documents)
+
+
+def test_a_text_file_is_one_unaltered_document(tmp_path):
+    text = "  first\r\n\r\nsecond\n\n"
+    write(tmp_path / "a.txt", text.encode("utf-8-sig"))
+    write(tmp_path / "b.md.gz", gzip.compress(text.encode("utf-16")))
+    assert read_back(tmp_path)[0] == [text, text]
+
+
+def test_a_table_of_one_column_keeps_its_commas(tmp_path):
+    path = write(tmp_path / "a.csv", 'text\nwell, then; so\n"a ""b"", c"\n')
+    assert read_back(path)[0] == ['a "b", c', "well, then; so"]
+
+
+def test_quotes_can_be_plain_text(tmp_path):
+    path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Hm," he said\n')
+    assert read_back({"path": path, "quoted": False})[0] == ['"Hm," he said']
+
+
+def test_a_folder_loads_unlike_files_together_and_leaves_litter(tmp_path, caplog):
+    write(tmp_path / "a.parquet", parquet(None, text=["a"], meta=[{"x": 1}]))
+    write(tmp_path / "deep/b.parquet", parquet(None, meta=["other"], text=["b"]))
+    write(tmp_path / "_c.jsonl", '{"text": "c", "meta": NaN}\n{"meta": [], "text": "d"}')
+    for name in (".DS_Store", "_SUCCESS", "a.crc", ".git/x.txt", "__MACOSX/a.txt", "README.md"):
+        write(tmp_path / name, "litter")
+    write(tmp_path / "photo.png", "unknown")
+    (tmp_path / "deep/loop").symlink_to(tmp_path)
+    assert read_back(tmp_path)[0] == ["a", "b", "c", "d"]
+    assert "passed over: photo.png." in caplog.text
+
+
+def test_globs(tmp_path):
+    for name in ("a1.txt", "a[1].txt", "b.txt", "sub/a2.txt", "sub/more/a3.py"):
+        write(tmp_path / "x [y]" / name, name)
+    root = tmp_path / "x [y]"
+    assert read_back(root / "a[1].txt")[0] == ["a[1].txt"]
+    assert read_back(root / "a[12].txt")[0] == ["a1.txt"]
+    assert read_back(root / "*/a?.txt")[0] == ["sub/a2.txt"]
+    assert read_back({"path": root / "**/*.py", "file_type": "text"})[0] == ["sub/more/a3.py"]
+
+
+def test_a_folder_from_save_to_disk(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    splits = {"train": PLAIN[:100], "test": PLAIN[100:]}
+    saved = DatasetDict({name: Dataset.from_dict({"text": d}) for name, d in splits.items()})
+    saved.save_to_disk(tmp_path, num_shards={"train": 3, "test": 1})
+    save(tmp_path / "train", "cache-0123.arrow", ["left by map()"])
+    assert read_back(tmp_path)[0] == read_back(tmp_path / "train")[0] == sorted(PLAIN[:100])
+    assert read_back({"path": tmp_path, "split": "test"})[0] == sorted(PLAIN[100:])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_column_of_ids_is_taken_as_it_is(tmp_path, name):
+    ids, closed = [70_000, 0, 199_998, 65_536], [70_000, 0, 199_998, 65_536, 199_999]
+    column = [ids, None, [], closed]
+    content = jsonl(column, "ids") if name == "a.jsonl" else parquet(None, ids=column)
+    source = {"path": write(tmp_path / name, content), "column": "ids"}
+    (batch,) = take(spec_for(source, tokenizer=load_tokenizer("ids:200000"), epochs=1))
+    assert batch.rows.tokens[batch.rows.trained].tolist() == closed * 2
+    assert batch.sources[0]["skipped"] == 2
+
+
+@pytest.mark.parametrize("name", ["python-source", "python-reference"])
+def test_the_built_in_sources_hold_real_text(name):
+    (batch,) = take(spec_for({"builtin": name}, batch=2000), 1)
+    text = bytes(batch.rows.tokens[batch.rows.tokens < 256].astype(np.uint8))
+    assert text.count(b"def " if name == "python-source" else b" the ") > 20

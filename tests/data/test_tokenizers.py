@@ -1,0 +1,96 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from pipeline.data.tokenizers import load_tokenizer, restore_tokenizer
+from pipeline.data.tokenizers.fast import CheckedEncoder
+from pipeline.errors import UserError
+from tests.data.streams import texts
+
+HARD = ["a <|endoftext|> b<|im_end|>", "\x00\x1f", " \n\n  x", "it'S", "é\u0301" * 50, *texts(20)]
+
+
+@pytest.fixture(scope="module")
+def pages(shared_data):
+    lines = (shared_data / "c4-sample.jsonl").read_bytes().splitlines()
+    return [json.loads(line)["text"] for line in lines] + HARD
+
+
+@pytest.fixture(scope="module")
+def tiktoken_gpt2():
+    """Built by tiktoken's own loader, from files with the hashes that it pins."""
+    import tiktoken
+    from huggingface_hub import hf_hub_download
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    files = (hf_hub_download("openai-community/gpt2", n) for n in ("merges.txt", "vocab.json"))
+    ranks = data_gym_to_mergeable_bpe_ranks(*files)
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+
+def test_gpt2_is_tiktoken_on_a_faster_back_end(gpt2, tiktoken_gpt2, pages):
+    assert (gpt2.vocab_size, gpt2.eot, gpt2.encoder.backend) == (50257, 50256, "gigatoken")
+    for page in pages:
+        ids = gpt2.encode(page).tolist()
+        assert ids == tiktoken_gpt2.encode_ordinary(page)
+        assert gpt2.decode(ids) == page
+
+
+@pytest.mark.parametrize(
+    ("name", "is_fast"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", True),
+        ("openai-community/gpt2", True),
+        ("google-bert/bert-base-uncased", False),
+    ],
+)
+def test_hugging_face_tokenizers_match_transformers(name, is_fast, pages):
+    from transformers import AutoTokenizer
+
+    ours, theirs = load_tokenizer(name), AutoTokenizer.from_pretrained(name)
+    some = [*pages[-80:], "\n".join(pages[:120])]  # the last is long enough to go in parts
+    expected = theirs(some, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    assert [ours.encode(page).tolist() for page in some] == expected
+    assert ours.encode_reference(some[-1].encode()).tolist() == expected[-1]
+    assert ours.encoder.backend != "reference" or not is_fast
+
+
+@pytest.mark.parametrize("blank", [" ", "\n"])
+def test_a_megabyte_of_white_space(gpt2, smol, blank):
+    text = blank * 2**20 + "x"
+    ids = gpt2.encode(text)
+    assert np.array_equal(ids, gpt2.encode_reference(text.encode()))
+    assert gpt2.decode(ids) == smol.decode(smol.encode(text)) == text
+
+
+def exact(text):
+    return np.frombuffer(text, np.uint8).astype(np.int32)
+
+
+def test_a_back_end_that_fails_the_parity_check_is_not_used():
+    def drops_tabs(text):
+        return exact(text.replace(b"\t", b""))
+
+    encoder = CheckedEncoder(exact, {"wrong": lambda: drops_tabs, "right": lambda: exact}, [])
+    assert encoder.backend == "right"
+
+
+def test_a_tokenizer_is_its_files(gpt2, smol, tmp_path):
+    for n, tokenizer in enumerate([gpt2, smol, load_tokenizer("bytes")]):
+        (folder := tmp_path / str(n)).mkdir()
+        for name, content in tokenizer.files().items():
+            (folder / name).write_bytes(content)
+        copies = restore_tokenizer(tokenizer.files()), pickle.loads(pickle.dumps(tokenizer))
+        for copy in (*copies, load_tokenizer(str(folder))):
+            assert copy.fingerprint == tokenizer.fingerprint
+        assert np.array_equal(copy.encode(HARD[0]), tokenizer.encode(HARD[0]))
+    assert gpt2.fingerprint != smol.fingerprint
+
+
+@pytest.mark.parametrize("name", ["./no/such/folder", "ids:many", "ids:1"])
+def test_a_tokenizer_that_does_not_exist(name):
+    with pytest.raises(UserError, match=r"data\.tokenizer"):
+        load_tokenizer(name)

@@ -1,0 +1,133 @@
+"""The dealer, on a real Ray cluster, against the serial stream."""
+
+import gzip
+import os
+import signal
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+import ray
+
+from pipeline.data.dealer import data_actor_pids, deal, dealer_stacks, start_dealer, stop_dealer
+from pipeline.errors import UserError
+from tests.data.poison import FragileTokenizer
+from tests.data.savers import save
+from tests.data.servers import FileServer
+from tests.data.streams import jsonl, spec_for, take, texts, write
+from tests.services import ROOT, wait_until
+
+
+@pytest.fixture(scope="module")
+def connection(cluster):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(ROOT)  # the workers import the tests' tokenizer from here
+        ray.init(address=cluster.address, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def start(connection):
+    handles = []
+
+    def start(spec, cursor=None, world=1, actors=1, environment=None):
+        options = {"world": world, "actors": actors, "environment": environment or {}}
+        handles.append(start_dealer(spec, cursor, **options))
+        return handles[-1]
+
+    yield start
+    for handle in handles:
+        stop_dealer(handle)
+
+
+def assert_is_dealt(whole, shares):
+    for field in ("tokens", "trained", "documents"):
+        parts = [getattr(share.rows, field) for share in shares]
+        assert np.array_equal(np.concatenate(parts), getattr(whole.rows, field))
+    assert max(len(s.rows) for s in shares) - min(len(s.rows) for s in shares) <= 1
+    assert all(replace(share, rows=None) == replace(whole, rows=None) for share in shares)
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_ranks_get_the_serial_stream_through_the_death_of_an_actor_and_the_reader(
+    start, tmp_path, bucket, minio
+):
+    import boto3
+
+    for n, extension in enumerate(["jsonl", "jsonl.zst", "parquet"]):
+        path = save(tmp_path, f"{n}.{extension}", texts(900, n))
+        boto3.Session().client("s3").upload_file(path, bucket.removeprefix("s3://"), path.name)
+    spec = spec_for(
+        {"path": bucket, "weight": 9},
+        write(tmp_path / "tiny.txt", "a tiny corpus"),
+        {"synthetic": True, "weight": 0},
+        **{"mixtures": [{"step": 500, "weights": [1, 0, 1]}], "mask_documents": True},
+        **{"block_bytes": 30_000, "batch": 16, "passes": {7: 2}},
+        keys={"train.steps": 2000, "train.stop_at": 1500},
+    )
+    handle = start(spec, world=3, actors=2, environment=minio)
+    ranks = [deal(handle, rank) for rank in range(3)]
+    for whole, *shares in zip(take(spec, 1500), *ranks, strict=True):
+        assert_is_dealt(whole, shares)
+        if whole.step in (10, 800):
+            os.kill(
+                data_actor_pids(handle)["pool" if whole.step == 10 else "reader"][0], signal.SIGKILL
+            )
+    assert "mixed up to step 1500" in dealer_stacks(handle, 60)
+    pids = data_actor_pids(handle)
+    assert len(pids["reader"]) == 2
+    for pid in (*pids["dealer"], pids["reader"][-1], pids["pool"][-1]):
+        if psutil.LINUX:
+            assert not any("torch" in part.path for part in psutil.Process(pid).memory_maps())
+    stop_dealer(handle)
+    wait_until(
+        lambda: all(is_gone(pid) for some in pids.values() for pid in some), ignore=psutil.Error
+    )
+
+
+def test_all_ranks_end_together_on_a_partial_batch_after_a_resume(start, tmp_path):
+    path = save(tmp_path, "a.jsonl.gz", texts(300))
+    spec = spec_for(path, epochs=2, block_bytes=4000, batch=4, mask_documents=True)
+    whole = take(spec)
+    assert whole[-1].size < 4
+    handle = start(spec, whole[99].cursor, world=5)
+    for expected, *shares in zip(whole[100:], *(deal(handle, r) for r in range(5)), strict=True):
+        assert_is_dealt(expected, shares)
+
+    os.kill(data_actor_pids(handle)["dealer"][0], signal.SIGKILL)
+    with pytest.raises(ray.exceptions.RayActorError):
+        next(deal(handle, 0))
+    assert dealer_stacks(handle, 60) == "The dealer is dead."
+
+
+def test_a_mistake_arrives_plainly_after_the_steps_before_it(start, tmp_path):
+    path = write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(texts(300)) + b"oops\n"))
+    steps = []
+    with pytest.raises(UserError) as caught:
+        steps.extend(batch.step for batch in deal(start(spec_for(path, block_bytes=4000)), 0))
+    assert type(caught.value) is UserError
+    assert str(caught.value).startswith(f"{path}, line 301: it is not JSON")
+    assert len(steps) > 100
+
+
+def test_input_that_kills_its_actor_is_named(start, tmp_path):
+    for name in "abcd":
+        write(
+            tmp_path / f"{name}.jsonl", jsonl([name * 99, "poison" if name == "c" else name * 99])
+        )
+    with pytest.raises(UserError, match=f"died 3 times on {tmp_path}/c.jsonl, most likely"):
+        next(deal(start(spec_for(tmp_path, tokenizer=FragileTokenizer.load())), 0))
+
+
+def test_input_that_kills_the_reader_is_named(start):
+    with FileServer({"a.txt": b"text"}) as server:
+        spec = spec_for(f"{server.url}/a.txt")
+        server.fault = lambda _: os.kill(data_actor_pids(handle)["reader"][-1], signal.SIGKILL)
+        handle = start(spec)
+        with pytest.raises(UserError, match=f"died 3 times on {server.url}/a.txt"):
+            next(deal(handle, 0))
