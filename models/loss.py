@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.kernels.trust import Results, is_trusted, noise
+from models.kernels.trust import Results, is_real, is_trusted, noise
 
 IGNORED = -100
 """The target of a position that takes no part in the loss."""
@@ -20,7 +20,7 @@ RowScorer = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 # Logits in a chunk. A GPU needs thousands of rows to fill its matrix units; on a CPU, larger
 # chunks only cost page faults.
-_ACCELERATOR_CHUNK = 2**28
+ACCELERATOR_CHUNK = 2**28
 _CPU_CHUNK = 2**23
 
 # The loss scale is not known in the forward pass, and fp16 loses probabilities under 6e-5.
@@ -45,7 +45,7 @@ def score_rows(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, T
 
 def fastest_scorer(logits: Tensor, fallback: RowScorer) -> RowScorer:
     """The in-place kernel on a GPU where it has proved right for logits like these."""
-    if not logits.is_cuda or torch.compiler.is_compiling():
+    if not (logits.is_cuda and is_real(logits)):
         return fallback
     return in_place_scorer(logits.shape[1], logits.device, logits.dtype) or fallback
 
@@ -99,7 +99,7 @@ def chunked_cross_entropy(
 
 def _chunk_rows(rows: int, columns: int, device: str) -> int:
     """Chunks of equal size, in whole tiles of 64 rows."""
-    budget = _CPU_CHUNK if device == "cpu" else _ACCELERATOR_CHUNK
+    budget = _CPU_CHUNK if device == "cpu" else ACCELERATOR_CHUNK
     chunks = math.ceil(rows * columns / budget)
     return 64 * math.ceil(rows / chunks / 64)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.kernels.trust import is_trusted, linear_trial
+from models.kernels.trust import is_real, is_trusted, linear_trial
 
 _LEAST_PRODUCTS = 2**21  # under this many multiplications, a call costs more than it saves
 
@@ -18,6 +18,7 @@ _LEAST_PRODUCTS = 2**21  # under this many multiplications, a call costs more th
 def suits(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
+        and is_real(x)
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * len(weight) >= _LEAST_PRODUCTS
         and not torch.is_autocast_enabled("cpu")

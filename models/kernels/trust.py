@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 """What a kernel and its fallback make of the same input."""
@@ -29,6 +30,11 @@ def is_trusted(name: str, trial: Callable[..., Results], tolerance: float, *case
         problem = f"its results are off by {', '.join(f'{error:.1e}' for error in errors)}"
     warnings.warn(f"{name} is not used ({problem}). Plain PyTorch takes its place.", stacklevel=2)
     return False
+
+
+def is_real(tensor: Tensor) -> bool:
+    """False while a pass is only traced, to compile it or to count its memory."""
+    return not torch.compiler.is_compiling() and not isinstance(tensor, FakeTensor)
 
 
 def noise(*shape: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from models.cache import Cache, LayerCache
-from models.kernels.trust import Results, is_trusted, noise, with_gradients
+from models.kernels.trust import Results, is_real, is_trusted, noise, with_gradients
 
 Mask = Any
 """`None` (causal), a boolean tensor [B, 1, T, T], or FlexAttention's `BlockMask`."""
@@ -39,7 +39,7 @@ def document_mask(documents: Tensor | None, head_width: int, dropout: float = 0.
     if documents is None:
         return None
     suits_flex = documents.is_cuda and head_width in _FLEX_HEAD_WIDTHS and not dropout
-    if suits_flex and (torch.compiler.is_compiling() or flex_works(head_width, documents.device)):
+    if suits_flex and (not is_real(documents) or flex_works(head_width, documents.device)):
         return block_mask(documents)
     return dense_mask(documents)
 

@@ -1,6 +1,5 @@
 """The linear layers of the blocks."""
 
-import torch
 from torch import Tensor, nn
 
 from models.kernels import float8, onednn
@@ -14,7 +13,7 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and self.fp8:
             return float8.linear(x, self.weight, self.bias)
-        if self.training and not torch.compiler.is_compiling() and onednn.suits(x, self.weight):
+        if self.training and onednn.suits(x, self.weight):
             return onednn.linear(x, self.weight, self.bias)
         return nn.functional.linear(x, self.weight, self.bias)
 

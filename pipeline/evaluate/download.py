@@ -15,7 +15,8 @@ from pipeline.store.storage import Storage
 VOCABULARY_FILES = (SETTINGS_FILE, "tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
 """A folder has a tokenizer if it has one of these."""
 
-_OTHER_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -40,7 +41,7 @@ def from_hub(repository: str, revision: str | None) -> Path:
                 for shard in sorted(set(index["weight_map"].values())):
                     hf_hub_download(repository, shard, revision=folder.name)
                 break
-        for name in (*VOCABULARY_FILES, *_OTHER_TOKENIZER_FILES):
+        for name in TOKENIZER_FILES:
             _fetch(repository, folder.name, name)
     except Exception as error:  # the client has no one exception for "no such model"
         reason = redact(str(error.__cause__ or error).strip().partition("\n")[0].rstrip("."))

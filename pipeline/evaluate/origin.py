@@ -203,6 +203,8 @@ def _open_in_bucket(url: str) -> Origin:
 
 def _open_on_hub(repository: str, revision: str | None) -> FolderOrigin:
     near = runs_in(_DEFAULT_STORAGE) if Path(_DEFAULT_STORAGE).is_dir() else []
+    if (meant := RunFolder(f"{_DEFAULT_STORAGE}/{repository}").url) in near:
+        raise UserError(f"There is no run at {repository}. Did you mean {meant}?")
     hint = f" These runs exist: {', '.join(near[:20])}." if near else ""
     try:
         folder = download.from_hub(repository, revision)

@@ -1,0 +1,129 @@
+"""`headrace eval`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import typer
+
+from pipeline.cli.arguments import Json
+from pipeline.errors import UserError
+
+_DATA, _TASKS = "Held-out loss", "Benchmark tasks"
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="RUN, RUN@STEP, a Hugging Face folder or a hub id.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A file, folder, glob or URL. Repeat it for more.", rich_help_panel=_DATA
+        ),
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(help="The field that holds the text.", rich_help_panel=_DATA)
+    ] = None,
+    document: Annotated[
+        Literal["file", "paragraph", "line"],
+        typer.Option(help="What one document is in a text file.", rich_help_panel=_DATA),
+    ] = "file",
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Score the replies in chats.", rich_help_panel=_DATA)
+    ] = False,
+    mask_documents: Annotated[
+        bool | None,
+        typer.Option(help="Keep documents apart. Default: as the run did.", rich_help_panel=_DATA),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most from each source.", rich_help_panel=_DATA)
+    ] = None,
+    tasks: Annotated[
+        list[str] | None,
+        typer.Option(help="lm-eval names or YAML files, with commas.", rich_help_panel=_TASKS),
+    ] = None,
+    task_folder: Annotated[
+        str | None, typer.Option(help="More task files to name.", rich_help_panel=_TASKS)
+    ] = None,
+    shots: Annotated[
+        int | None, typer.Option(min=0, help="Examples in a prompt.", rich_help_panel=_TASKS)
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="The most from each task.", rich_help_panel=_TASKS)
+    ] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(min=1, help="Tokens in a row. Default: the run's, or the context.")
+    ] = None,
+    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one forward pass.")] = 4096,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="What the model computes in.")
+    ] = "fp32",
+    tokenizer: Annotated[str | None, typer.Option(help="Instead of the model's own.")] = None,
+    record: Annotated[bool, typer.Option(help="Keep a run's scores with it and in MLflow.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Score a model on held-out text, or on lm-eval's tasks."""
+    names = [name.strip() for listed in tasks or [] for name in listed.split(",") if name.strip()]
+    if not data and not names:
+        raise UserError("Say what to score: --data PATH, --tasks NAME, or both.")
+    if "" in (data or []):
+        raise UserError("--data: the path is empty.")
+    from pipeline.config.data import Source
+    from pipeline.evaluate.evaluation import Evaluation, evaluate, record_scores
+    from pipeline.evaluate.origin import RunOrigin, open_model
+
+    kind: Any = "chat" if chat else "text"
+    request = Evaluation(
+        sources=[Source(path=p, column=column, document=document, format=kind) for p in data or []],
+        mask_documents=mask_documents,
+        max_tokens=max_tokens,
+        tasks=names,
+        task_folder=task_folder,
+        shots=shots,
+        limit=limit,
+        seq_len=seq_len,
+        batch_tokens=batch_tokens,
+        device=device,
+        precision=precision,
+        tokenizer=tokenizer,
+    )
+    with contextlib.redirect_stdout(sys.stderr):  # a task's own code may print
+        origin = open_model(model)
+        report = evaluate(origin, request)
+    if as_json:
+        print(json.dumps(report), flush=True)
+    else:
+        _show(report)
+    if record and isinstance(origin, RunOrigin):
+        with contextlib.redirect_stdout(sys.stderr):
+            if problem := record_scores(origin, report):
+                print(problem)
+
+
+def _show(report: dict[str, Any]) -> None:
+    print(report["model"])
+    if sources := report.get("sources"):
+        scores = [*sources.items(), *([("all", report)] if len(sources) > 1 else [])]
+        rows = [
+            (
+                name,
+                f"{score['loss']:.4f}",
+                f"{score['perplexity']:.5g}",
+                "" if score["bits_per_byte"] is None else f"{score['bits_per_byte']:.4f}",
+                f"{score['tokens']:,}",
+            )
+            for name, score in scores
+        ]
+        _table(("source", "loss", "perplexity", "bits per byte", "tokens"), rows)
+    if tasks := report.get("tasks"):
+        lines = [(task, name, f"{x:.4f}") for task in tasks for name, x in tasks[task].items()]
+        _table(("task", "metric", "value"), lines)
+
+
+def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    print()
+    for name, *values in (header, *rows):
+        print(name.ljust(widths[0]), *map(str.rjust, values, widths[1:]), sep="  ", flush=True)

@@ -1,0 +1,66 @@
+"""`headrace export`."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+import typer
+
+from pipeline.cli.arguments import Json
+from pipeline.errors import UserError
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="RUN, RUN@STEP, a Hugging Face folder or a hub id.")],
+    out: Annotated[str, typer.Argument(help="A folder, s3://... or gs://...")],
+    precision: Annotated[
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="What the weights are stored in.")
+    ] = "fp32",
+    shard_size: Annotated[str, typer.Option(help="The size of a weights file.")] = "2GB",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in OUT.")] = False,
+    register: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Add it to MLflow's model registry.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Instead of the model's own.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a Hugging Face folder, reloaded and checked against the model."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", shard_size.upper())
+    if size is None or not float(size[1]):
+        raise UserError(f"--shard-size: {shard_size!r} is not a size such as 500MB or 2GB.")
+    from pipeline.evaluate.devices import PRECISIONS
+    from pipeline.evaluate.export import export
+    from pipeline.evaluate.origin import RunOrigin, open_model
+
+    origin = open_model(model)
+    if register and not (isinstance(origin, RunOrigin) or os.environ.get("MLFLOW_TRACKING_URI")):
+        raise UserError("--register: the model is not from a run, so set MLFLOW_TRACKING_URI.")
+    result = export(
+        origin,
+        out,
+        tokenizer_name=tokenizer,
+        dtype=PRECISIONS[precision],
+        shard_bytes=round(float(size[1]) * _UNITS[size[2]]),
+        overwrite=overwrite,
+    )
+    if as_json:
+        print(json.dumps({"model": origin.reference, **asdict(result)}))
+    else:
+        print(f"Exported {origin.reference} to {result.url}")
+        print(f"Reloaded, its logits differ by at most {result.logit_difference:.1e}.")
+        print(*result.caveats, "", result.loader, sep="\n")
+    if register:
+        from pipeline.tracking.registry import register_model
+
+        run, step = (
+            (origin.run, origin.checkpoint.step) if isinstance(origin, RunOrigin) else (None, None)
+        )
+        with contextlib.redirect_stdout(sys.stderr):
+            version = register_model(run, step, result.url, register)
+            print(f"Registered in MLflow as version {version} of {register}.")

@@ -1,0 +1,82 @@
+"""`headrace sample`."""
+
+import math
+import re
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from pipeline.cli.arguments import Json
+from pipeline.errors import UserError
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="RUN, RUN@STEP, a Hugging Face folder or a hub id.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue; - reads stdin.")] = "",
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=0, help="Keep the K likeliest; 0 keeps all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Keep this much of the probability.")] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
+    chat: Annotated[bool, typer.Option("--chat", help="Reply to the prompt as a message.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="What the model computes in.")
+    ] = "fp32",
+    tokenizer: Annotated[str | None, typer.Option(help="Instead of the model's own.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Generate text, and show it as it comes."""
+    if not 0 < top_p <= 1:
+        raise UserError(f"--top-p must be above 0 and at most 1, not {top_p}.")
+    if not math.isfinite(temperature):
+        raise UserError(f"--temperature must be a finite number, not {temperature}.")
+    if system is not None and not chat:
+        raise UserError("--system goes with --chat.")
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if chat and not prompt:
+        raise UserError("--chat needs a message: give --prompt.")
+    import json
+
+    from models.weights import load_model
+    from pipeline.evaluate.devices import PRECISIONS, choose_device
+    from pipeline.evaluate.generate import Sampling
+    from pipeline.evaluate.origin import open_model
+    from pipeline.evaluate.prompts import prompt_ids
+    from pipeline.evaluate.stream import TextStream
+
+    place, origin = choose_device(device), open_model(model)
+    text_tokenizer = origin.text_tokenizer(tokenizer)
+    stream = TextStream(
+        prompt_ids(text_tokenizer, prompt, chat=chat, system=system),
+        load_model(origin.spec, origin.weights, place, PRECISIONS[precision]),
+        text_tokenizer,
+        Sampling(temperature, top_k, top_p),
+        max_tokens=max_tokens,
+        seed=seed,
+    )
+    if notice := stream.context_notice():
+        typer.echo(notice, err=True)
+    if as_json:
+        text = "".join(stream)
+        print(
+            json.dumps(
+                {"prompt": prompt, "text": text, "tokens": stream.tokens, "ended": stream.ended}
+            )
+        )
+        return
+    _show("" if chat else prompt)
+    for piece in stream:
+        _show(piece)
+    print()
+
+
+def _show(text: str) -> None:
+    if sys.stdout.isatty():  # a model can write anything, escape sequences included
+        text = _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

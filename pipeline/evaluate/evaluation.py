@@ -1,0 +1,110 @@
+"""All of `headrace eval`: checks the request, scores the model, and records the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from tqdm import tqdm
+
+from models.weights import load_model
+from models.zoo import build_skeleton, supports_documents
+from pipeline.config.data import Source
+from pipeline.data.heldout import scored_rows
+from pipeline.errors import RunError, UserError
+from pipeline.evaluate.devices import PRECISIONS, choose_device
+from pipeline.evaluate.origin import Origin, RunOrigin
+from pipeline.evaluate.scoring import Score, score
+from pipeline.evaluate.tasks import Tasks
+
+# Attention over a context of 128k would take hours, and few documents fill it.
+_LONGEST_DEFAULT_ROW = 8192
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The options of `headrace eval`. For a run, `None` is what it was trained with."""
+
+    sources: Sequence[Source] = ()
+    mask_documents: bool | None = None
+    max_tokens: int | None = None
+    tasks: Sequence[str] = ()
+    task_folder: str | None = None
+    shots: int | None = None
+    limit: int | None = None
+    seq_len: int | None = None
+    batch_tokens: int = 4096
+    device: str = "auto"
+    precision: str = "fp32"
+    tokenizer: str | None = None
+
+
+def evaluate(origin: Origin, request: Evaluation) -> dict[str, Any]:
+    """The fields of `headrace eval --json`. Mistakes show before the weights are read."""
+    device, tokenizer = choose_device(request.device), origin.text_tokenizer(request.tokenizer)
+    seq_len, masked = _rows_of(origin, request)
+    if any(source.format == "chat" for source in request.sources) and not tokenizer.chat_template:
+        raise UserError(f"--chat: the tokenizer {tokenizer.name} has no chat template.")
+    tasks = Tasks(request.tasks, request.task_folder) if request.tasks else None
+    pieces = scored_rows(
+        request.sources, tokenizer, seq_len, mask_documents=masked, max_tokens=request.max_tokens
+    )
+    first = [next(pieces)] if request.sources else []
+    model = load_model(origin.spec, origin.weights, device, PRECISIONS[request.precision])
+    report: dict[str, Any] = {"model": origin.reference, "seq_len": seq_len}
+    if request.sources:
+        with tqdm(
+            desc="Scoring", unit=" tokens", unit_scale=True, disable=None, leave=False
+        ) as bar:
+            scores = score(model, chain(first, pieces), request.batch_tokens, bar.update)
+        report |= {"mask_documents": masked, **sum(scores.values(), Score()).report()}
+        report["sources"] = {name: found.report() for name, found in scores.items()}
+    if tasks:
+        report["tasks"] = tasks.run(
+            model,
+            tokenizer,
+            seq_len=seq_len,
+            batch_tokens=request.batch_tokens,
+            shots=request.shots,
+            limit=request.limit,
+        )
+    return report
+
+
+def record_scores(origin: RunOrigin, report: dict[str, Any]) -> str | None:
+    """Keeps a report with its run and in MLflow. Returns what went wrong, if anything did."""
+    from pipeline.tracking.mirror import refill
+
+    # A level of their own keeps them off the curves of the held-out sets of training.
+    metrics = {
+        f"eval/data/{name}/{key}": found[key]
+        for name, found in report.get("sources", {}).items()
+        for key in ("loss", "perplexity", "bits_per_byte")
+        if found[key] is not None
+    }
+    for task, found in report.get("tasks", {}).items():
+        metrics |= {f"eval/tasks/{task}/{key}": value for key, value in found.items()}
+    try:
+        origin.run.add_result(origin.checkpoint.step, metrics)
+    except RunError as error:
+        return f"The scores were not kept with the run: {error}"
+    refill(origin.run)
+    return None
+
+
+def _rows_of(origin: Origin, request: Evaluation) -> tuple[int, bool]:
+    """The length of a row, and whether its documents are kept apart."""
+    spec = origin.spec
+    seq_len, masked = min(spec.context, _LONGEST_DEFAULT_ROW), False
+    if isinstance(origin, RunOrigin):
+        data = origin.run.recipe().data
+        seq_len, masked = data.seq_len, data.masks_attention
+    seq_len = request.seq_len or seq_len
+    chat = any(source.format == "chat" for source in request.sources)
+    masked = chat or (masked if request.mask_documents is None else request.mask_documents)
+    if seq_len > spec.context and build_skeleton(spec).bounded_context:
+        raise UserError(f"--seq-len {seq_len} is beyond the model's context of {spec.context}.")
+    if masked and not supports_documents(spec):
+        option = "--chat" if chat else "--mask-documents"
+        raise UserError(f"{option}: this {spec.arch} model cannot keep documents apart.")
+    return seq_len, masked

@@ -1,0 +1,5 @@
+"""Writes a model as a verified Hugging Face folder."""
+
+from pipeline.evaluate.export.exporter import Export, export
+
+__all__ = ["Export", "export"]

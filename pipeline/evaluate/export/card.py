@@ -1,0 +1,132 @@
+"""The model card: what the model is, how to load it, and how it was trained."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from models.zoo import ARCHITECTURES
+from pipeline.config.data import Source
+from pipeline.config.parsing import dump_yaml
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.evaluate.origin import Origin, RunOrigin
+from pipeline.secrets import redact
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The way of loading an export that its checks found to work."""
+
+    arch: str
+    in_transformers: bool
+    tokenizer_class: str | None
+
+    def code(self, place: str) -> str:
+        if not self.in_transformers:
+            return f"import headrace\n\nmodel, tokenizer = headrace.load({place!r})"
+        classes = {"model": "AutoModelForCausalLM", "tokenizer": self.tokenizer_class}
+        used = {variable: name for variable, name in classes.items() if name}
+        lines = [
+            f"{variable} = {name}.from_pretrained({place!r})" for variable, name in used.items()
+        ]
+        return "\n".join([f"from transformers import {', '.join(used.values())}", "", *lines])
+
+    def caveats(self) -> list[str]:
+        caveats = []
+        if not self.in_transformers:
+            needs = "" if self.arch in ARCHITECTURES else ", and that class must be importable"
+            caveats.append(f"transformers has no model like {self.arch}. Headrace loads it{needs}.")
+        if self.tokenizer_class is None:
+            caveats.append("The model was trained on bare token ids, so it has no tokenizer.")
+        elif self.in_transformers and self.tokenizer_class != "AutoTokenizer":
+            caveats.append(
+                "AutoTokenizer would give other ids with this type of model. "
+                f"Use {self.tokenizer_class}."
+            )
+        return caveats
+
+
+def model_card(
+    origin: Origin, tokenizer: Tokenizer, loading: Loading, name: str, parameters: int
+) -> str:
+    spec = origin.spec
+    library = "transformers" if loading.in_transformers else "headrace"
+    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["headrace"]}
+    facts = [
+        ("Source", origin.reference),
+        ("Architecture", spec.options["config"]["model_type"] if spec.arch == "hf" else spec.arch),
+        ("Parameters", f"{parameters:,}"),
+        ("Context", f"{spec.context:,} tokens"),
+        ("Tokenizer", f"{tokenizer.name}, {tokenizer.vocab_size:,} ids"),
+        ("Stop tokens", ", ".join(tokenizer.decode([stop]) for stop in tokenizer.stop_ids)),
+        ("Chat template", "yes" if tokenizer.chat_template else "no"),
+    ]
+    parts = [f"---\n{dump_yaml(metadata)}---", f"# {_plain(name)}", _table(("Model", ""), facts)]
+    parts += ["## Load it", *loading.caveats(), _fenced("python", loading.code(name))]
+    if isinstance(origin, RunOrigin):
+        parts += _training(origin)
+    return redact("\n\n".join(parts)) + "\n"
+
+
+def _training(origin: RunOrigin) -> list[str]:
+    run, manifest = origin.run, origin.checkpoint.manifest
+    recipe, info = run.recipe(), run.info()
+    position = run.journal.latest("cursor", manifest.step) or {}
+    totals = position.get("sources") or [{}] * len(recipe.data.sources)
+    data = [
+        (_place(source), source.format, f"{weight:g}", _number(total.get("tokens")))
+        for source, weight, total in zip(
+            recipe.data.sources, recipe.data.weights_at(manifest.step), totals, strict=False
+        )
+    ]
+    last = run.journal.latest("step", manifest.step) or {}
+    last = last if last.get("step") == manifest.step else {}
+    results = {
+        "step": f"{manifest.step:,} of {recipe.total_steps:,}",
+        "tokens trained on": _number(last.get("tokens")),
+        "training loss": _number(last.get("loss")),
+        "held-out loss": _number(manifest.eval_loss or last.get("eval_loss")),
+    }
+    for result in run.results():
+        if result["step"] == manifest.step:
+            results |= {metric: _number(value) for metric, value in result["metrics"].items()}
+    history = []
+    if info.init_from:
+        history.append(f"It started from the weights of {_plain(info.init_from)}.")
+    if info.parent:
+        history.append(f"It branched from {_plain(info.parent['url'])}@{info.parent['step']}.")
+    return [
+        "## Data",
+        *history,
+        _table(("Source", "Format", "Weight", "Tokens"), data),
+        "## Results",
+        _table(("Measure", "Value"), [row for row in results.items() if row[1]]),
+        "## Recipe",
+        *([f"Trained with Headrace {_plain(info.code_version)}."] if info.code_version else []),
+        _fenced("yaml", dump_yaml(recipe.model_dump(mode="json"))),
+    ]
+
+
+def _place(source: Source) -> str:
+    parts = (source.path or source.dataset or source.builtin or "synthetic", source.subset)
+    return ", ".join(part for part in parts if part)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(redact(text).splitlines()))
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([_plain(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

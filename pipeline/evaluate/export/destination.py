@@ -1,0 +1,78 @@
+"""Where an export goes. It is staged and checked first, so a failure leaves nothing behind."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.errors import RunError, UserError
+from pipeline.evaluate.download import TOKENIZER_FILES
+from pipeline.store.folder import FolderStorage
+from pipeline.store.storage import open_storage
+
+_CONFIG = "config.json"
+_STAGING_PREFIX = ".export-"
+_WEIGHTS = re.compile(
+    r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
+)
+
+
+class Destination:
+    def __init__(self, url: str, *, overwrite: bool) -> None:
+        if not url.strip():
+            raise UserError("The destination is empty. Give a folder, s3://... or gs://...")
+        self._storage = open_storage(url)
+        self.url = self._storage.url
+        self._folder = self._storage.root if isinstance(self._storage, FolderStorage) else None
+        if self._folder and self._folder.is_file():
+            raise UserError(f"{self.url} is a file. An export needs a folder.")
+        names = self._names()
+        if "run.json" in names:
+            raise UserError(f"{self.url} is a run's folder. Export to another.")
+        if names and not overwrite:
+            raise UserError(
+                f"{self.url} is not empty. Choose another folder, or pass --overwrite to replace "
+                "the model in it."
+            )
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder, whose files are published if the block ends well."""
+        is_new = self._folder is not None and not self._folder.exists()
+        try:
+            if self._folder:
+                self._folder.mkdir(parents=True, exist_ok=True)
+            # Inside the destination, so that publishing is a rename.
+            staged = tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=self._folder)
+        except OSError as error:
+            raise UserError(f"{self.url} cannot be written: {error.strerror}.") from None
+        try:
+            with staged:
+                yield Path(staged.name)
+                self._publish(Path(staged.name))
+        except OSError as error:
+            raise RunError(f"The export to {self.url} failed: {error}") from None
+        finally:
+            if self._folder and is_new and not self._names():
+                self._folder.rmdir()
+
+    def _names(self) -> set[str]:
+        """What lies right below the destination, but for what a killed export has left."""
+        if self._folder:
+            names = {path.name for path in self._folder.glob("*")}
+        else:
+            names = {key.partition("/")[0] for key in self._storage.sizes()}
+        return {name for name in names if not name.startswith(_STAGING_PREFIX)}
+
+    def _publish(self, staged: Path) -> None:
+        """The config goes first and comes last: with it, a folder holds one whole model."""
+        older = [n for n in self._names() if n in TOKENIZER_FILES or _WEIGHTS.fullmatch(n)]
+        self._storage.delete([_CONFIG, "generation_config.json", *older] if older else [])
+        usual_mode = (staged / _CONFIG).stat().st_mode  # safetensors makes its files private
+        for file in sorted(staged.iterdir(), key=lambda path: path.name == _CONFIG):
+            if self._folder:
+                file.chmod(usual_mode)
+                file.replace(self._folder / file.name)
+            else:
+                self._storage.write(file.name, file.read_bytes())

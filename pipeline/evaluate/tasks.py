@@ -1,0 +1,94 @@
+"""Benchmark tasks, through lm-eval."""
+
+import difflib
+import importlib.util
+import math
+from collections.abc import Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from models.base import LanguageModel
+from pipeline.data.tokenizers import Tokenizer
+from pipeline.errors import UserError
+from pipeline.secrets import redact
+
+_BOOTSTRAP_ROUNDS = 1000  # lm-eval's 100,000 take minutes for a few of the metrics
+
+
+class Tasks:
+    """Tasks by name or YAML file. Their data is loaded at once, so that mistakes show early."""
+
+    def __init__(self, names: Sequence[str], folder: str | None = None) -> None:
+        if importlib.util.find_spec("lm_eval") is None:
+            raise UserError("--tasks needs lm-eval: pip install 'headrace[tasks]'")
+        from lm_eval.tasks import TaskManager
+
+        if folder is not None and not Path(folder).is_dir():
+            raise UserError(f"--task-folder: there is no folder {folder}.")
+        named = [name for name in names if not Path(name).is_file()]
+        for name in named:
+            if name.lower().endswith((".yaml", ".yml")):
+                raise UserError(f"--tasks: there is no file {name}.")
+        self._manager = TaskManager(include_path=folder, include_defaults=False)
+        # Listing lm-eval's thousands of tasks takes seconds, so only where one may be meant.
+        if not all(name in self._manager.all_subtasks or _is_one_task(name) for name in names):
+            self._manager = TaskManager(include_path=folder)
+        for name in named:
+            if name not in self._manager.all_tasks:
+                nearest = difflib.get_close_matches(name, self._manager.all_tasks, n=3)
+                hint = (
+                    f"Did you mean {', '.join(nearest)}?" if nearest else "See `lm-eval ls tasks`."
+                )
+                raise UserError(f"--tasks: lm-eval has no task {name!r}. {hint}")
+        self._loaded = []
+        for name in dict.fromkeys(names):
+            try:
+                self._loaded.append(self._manager.load(name))
+            except Exception as error:  # a task's file can go wrong in any library
+                raise UserError(f"--tasks: {name} cannot be loaded: {redact(str(error))}") from None
+
+    def run(
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        *,
+        seq_len: int,
+        batch_tokens: int,
+        shots: int | None = None,
+        limit: int | None = None,
+    ) -> dict[str, dict[str, float]]:
+        """Each task's metrics, by name."""
+        from lm_eval import simple_evaluate
+
+        from pipeline.evaluate.harness import Harness
+
+        results = simple_evaluate(
+            Harness(model, tokenizer, seq_len, batch_tokens),
+            tasks=[task for loaded in self._loaded for task in _outermost(loaded)],
+            task_manager=self._manager,
+            num_fewshot=shots,
+            limit=limit,
+            bootstrap_iters=_BOOTSTRAP_ROUNDS,
+            log_samples=False,
+        )["results"]
+        return {
+            task: {
+                key.removesuffix(",none").replace(",", "/"): float(value)
+                for key, value in metrics.items()
+                if "," in key and isinstance(value, Real) and math.isfinite(value)
+            }
+            for task, metrics in results.items()
+        }
+
+
+def _is_one_task(name: str) -> bool:
+    return Path(name).is_file() and b"group" not in Path(name).read_bytes()
+
+
+def _outermost(loaded: dict[str, Any]) -> list[Any]:
+    """The groups and tasks that no other group holds."""
+    inner = {name for children in loaded["group_map"].values() for name in children}
+    return [
+        item for name, item in (loaded["groups"] | loaded["tasks"]).items() if name not in inner
+    ]

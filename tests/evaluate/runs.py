@@ -1,0 +1,60 @@
+"""Run folders made without training, and the three commands run in this process."""
+
+import json
+
+from typer.testing import CliRunner
+
+from models.weights import stored_tensors
+from pipeline.cli.app import app
+from pipeline.config.load import load_recipe
+from pipeline.data.inputs import Inputs
+from pipeline.data.tokenizers import load_tokenizer
+from pipeline.data.tokenizers.templates import BUILTIN_TOKENS, builtin_template
+from pipeline.store.checkpoints import Manifest, folder_of, fragment_name
+from pipeline.store.fragments import Span, lay_out
+from pipeline.store.run import RunFolder, RunInfo
+from tests.models.zoo import TINY, lively
+
+
+def headrace(*arguments, **options):
+    """The result of a command. Its errors are raised, not printed."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def as_json(*arguments):
+    return json.loads(headrace(*arguments, "--json").stdout)
+
+
+def with_chat(tokenizer):
+    return tokenizer.with_chat_template(builtin_template(tokenizer), BUILTIN_TOKENS)
+
+
+def make_run(url, options=TINY["gpt"], tokenizer=None, context=48, step=5, **keys):
+    """A run with one checkpoint, and the model in it."""
+    tokenizer = tokenizer or load_tokenizer("bytes")
+    spec, model = lively(options, tokenizer.vocab_size, context)
+    return save_run(url, spec, model, tokenizer, step, **keys), model
+
+
+def save_run(url, spec, model, tokenizer, step=5, **keys):
+    data = {"sources": [{"path": "corpus.txt"}], "seq_len": spec.context} | keys.pop("data", {})
+    run = RunFolder(str(url))
+    inputs = Inputs(tokenizer.name, tokenizer.fingerprint, [], []).to_json()
+    recipe = load_recipe({"data": data, **keys})
+    run.create(RunInfo(spec.model_dump()), recipe, inputs, tokenizer.files())
+    add_checkpoint(run, step, spec, model)
+    return run
+
+
+def add_checkpoint(run, step, spec, model):
+    tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
+    files = []
+    for file in lay_out(Span("weight", name, 0, t.numel()) for name, t in tensors.items()):
+        for piece, view in zip(file.pieces, file.views, strict=True):
+            view[:] = tensors[piece.name].flatten()[piece.start :][: piece.length].numpy()
+        files.append(file.describe(fragment_name("1.0", 0, len(files))))
+        run.storage.write(f"{folder_of(step)}/{files[-1]['name']}", file.content)
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    run.checkpoints.commit(Manifest(step, "1.0", spec.model_dump(), shapes, files=files))
