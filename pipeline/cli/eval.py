@@ -11,46 +11,40 @@ import typer
 from pipeline.cli.arguments import Json
 from pipeline.errors import UserError
 
-_DATA, _TASKS = "Held-out loss", "Benchmark tasks"
-
 
 def command(
-    model: Annotated[str, typer.Argument(help="RUN, RUN@STEP, a Hugging Face folder or a hub id.")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="RUN, RUN@STEP, a Hugging Face folder or a hub id."),
+    ],
     data: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A file, folder, glob or URL. Repeat it for more.", rich_help_panel=_DATA
-        ),
+        typer.Option(metavar="PATH", help="A file, folder, glob or URL. Repeat it for more."),
     ] = None,
-    column: Annotated[
-        str | None, typer.Option(help="The field that holds the text.", rich_help_panel=_DATA)
-    ] = None,
+    column: Annotated[str | None, typer.Option(help="The field that holds the text.")] = None,
     document: Annotated[
         Literal["file", "paragraph", "line"],
-        typer.Option(help="What one document is in a text file.", rich_help_panel=_DATA),
+        typer.Option(help="What one document is in a text file."),
     ] = "file",
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Score the replies in chats.", rich_help_panel=_DATA)
-    ] = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Score the replies in chats.")] = False,
     mask_documents: Annotated[
-        bool | None,
-        typer.Option(help="Keep documents apart. Default: as the run did.", rich_help_panel=_DATA),
+        bool | None, typer.Option(help="Keep documents apart. Default: as the run did.")
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="The most from each source.", rich_help_panel=_DATA)
+        int | None, typer.Option(min=1, help="The most tokens to score from each path.")
     ] = None,
     tasks: Annotated[
         list[str] | None,
-        typer.Option(help="lm-eval names or YAML files, with commas.", rich_help_panel=_TASKS),
+        typer.Option(metavar="NAMES", help="lm-eval names or YAML files, with commas."),
     ] = None,
     task_folder: Annotated[
-        str | None, typer.Option(help="More task files to name.", rich_help_panel=_TASKS)
+        str | None, typer.Option(help="A folder of task files for --tasks to name.")
     ] = None,
     shots: Annotated[
-        int | None, typer.Option(min=0, help="Examples in a prompt.", rich_help_panel=_TASKS)
+        int | None, typer.Option(min=0, help="Solved examples in a task's prompt.")
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="The most from each task.", rich_help_panel=_TASKS)
+        int | None, typer.Option(min=1, help="The most examples from each task.")
     ] = None,
     seq_len: Annotated[
         int | None, typer.Option(min=1, help="Tokens in a row. Default: the run's, or the context.")

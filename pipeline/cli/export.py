@@ -17,8 +17,11 @@ _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="RUN, RUN@STEP, a Hugging Face folder or a hub id.")],
-    out: Annotated[str, typer.Argument(help="A folder, s3://... or gs://...")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="RUN, RUN@STEP, a Hugging Face folder or a hub id."),
+    ],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A folder, s3://... or gs://...")],
     precision: Annotated[
         Literal["fp32", "bf16", "fp16"], typer.Option(help="What the weights are stored in.")
     ] = "fp32",

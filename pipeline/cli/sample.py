@@ -14,7 +14,10 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="RUN, RUN@STEP, a Hugging Face folder or a hub id.")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="RUN, RUN@STEP, a Hugging Face folder or a hub id."),
+    ],
     prompt: Annotated[str, typer.Option(help="The text to continue; - reads stdin.")] = "",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,

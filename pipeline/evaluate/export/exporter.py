@@ -1,6 +1,7 @@
 """The steps of an export. Each holds one copy of the weights, and lets go of it for the next."""
 
 import contextlib
+import ctypes
 import gc
 import math
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ def export(
     context = spec.context if build_skeleton(spec).bounded_context else None
     with destination.staging() as folder, _quiet_transformers():
         expected = checks.own_logits(spec, weights)
-        gc.collect()
+        _release_memory()
         try:
             if converted:
                 write_for_transformers(*converted, tokenizer, dtype, shard_bytes, folder)
@@ -57,7 +58,7 @@ def export(
                 write_for_headrace(spec, weights, dtype, shard_bytes, folder)
         except SafetensorError as error:
             raise RunError(f"The export to {destination.url} failed: {error}") from None
-        gc.collect()
+        _release_memory()
         difference = checks.check_model(folder, spec, expected, in_transformers=bool(converted))
         tokenizer_class = None
         if write_tokenizer(tokenizer, context, folder):
@@ -85,6 +86,13 @@ class _RoundedWeights:
         if not all(bound.isfinite() for bound in rounded.aminmax()):
             raise UserError(f"{name} is not finite in {self._dtype}, so nothing was exported.")
         return rounded.float()
+
+
+def _release_memory() -> None:
+    """glibc would keep the last copy's pages beside the next."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,12 @@ def write_for_transformers(
     ends = {"bos_token_id": id_of("bos_token"), "eos_token_id": stops if stops[1:] else stops[0]}
     model.config.get_text_config().update(ends)
     model.config.update({"architectures": [type(model).__name__], "dtype": dtype})
-    model.config.to_json_file(folder / "config.json")
+    settings = json.loads(model.config.to_json_string())
+    if "rope_theta" in (rope := dict(settings.get("rope_parameters") or {})):
+        # Under their former names too: without them, an older reader silently takes its defaults.
+        settings["rope_theta"] = rope.pop("rope_theta")
+        settings |= {"rope_scaling": rope} if rope["rope_type"] != "default" else {}
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
     GenerationConfig(**ends, pad_token_id=id_of("pad_token")).save_pretrained(folder)
     # Some models have other tensors in their files than in memory, such as one for each expert.
     tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}

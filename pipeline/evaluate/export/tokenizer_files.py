@@ -24,6 +24,8 @@ def write_tokenizer(tokenizer: Tokenizer, context: int | None, folder: Path) -> 
         # A model's own tokenizer class would rebuild the pipeline, and could give other ids.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings["model_input_names"] = ["input_ids", "attention_mask"]
+        if isinstance(settings.get("extra_special_tokens"), list):  # as every release reads them
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         for key in ("chat_template", "model_max_length", "auto_map", "backend", "is_local"):
             settings.pop(key, None)
         settings |= {"model_max_length": context} if context else {}
