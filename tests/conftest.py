@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.clusters import SharedCluster
 from tests.services import ROOT, free_port, wait_until
 
 os.environ.update(
@@ -83,3 +84,23 @@ def bucket(minio, monkeypatch):
     name = f"test-{uuid.uuid4().hex[:12]}"
     boto3.Session().client("s3").create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    shared = SharedCluster()
+    yield shared
+    shared.stop()
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    """One Ray cluster, in a process of its own, for all the tests that need just any."""
+    shared_cluster.start()
+    return shared_cluster
+
+
+@pytest.fixture(scope="module")
+def no_cluster(shared_cluster):
+    """For modules that start their own: a small machine runs one at a time."""
+    shared_cluster.stop()

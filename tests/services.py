@@ -1,10 +1,12 @@
 """Small helpers for tests that start real processes."""
 
 import socket
+import sys
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
 
 
 def free_port():

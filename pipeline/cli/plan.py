@@ -62,7 +62,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     for need in plan["memory"]:
         state, activations, total = (need[key] / 1e9 for key in ("state", "activations", "total"))
         figures = f"{state:10.2f}{activations:13.2f}{total:10.2f}"
-        yield f"{need['zero']:6}{need['micro_batch']:13}{figures}{'' if need['fits'] else '  too large'}"
+        verdict = "" if need["fits"] else "  too large"
+        yield f"{need['zero']:6}{need['micro_batch']:13}{figures}{verdict}"
     yield f"\n{_advice(plan)}"
     if measured := plan.get("probe"):
         from pipeline.tracking.progress import duration

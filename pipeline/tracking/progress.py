@@ -1,6 +1,7 @@
 """Shows a run's progress: one bar on a terminal, plain lines in a log."""
 
 import contextlib
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,22 +20,21 @@ _SAMPLES_SHOWN, _SAMPLE_CHARACTERS = 2, 300
 
 
 def duration(seconds: float) -> str:
-    minutes, hours = round(seconds / 60), seconds / 3600
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return (
-        f"{minutes} min"
-        if minutes < 100
-        else f"{hours:.1f} h"
-        if hours < 72
-        else f"{hours / 24:.1f} days"
-    )
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:.1f} days"
 
 
-class Display:
-    """Any thread may call it. A closed pipe or terminal never ends the run."""
+class Display(logging.Handler):
+    """Any thread may call it. A closed pipe or terminal never ends the run.
+
+    It also shows the warnings that Headrace logs, which would be lost among Ray's.
+    """
 
     def __init__(self, out: TextIO, log: Callable[[str], None], recipe: Recipe) -> None:
+        super().__init__(logging.WARNING)
         self._out, self._log, self._total = out, log, recipe.total_steps
         self._recent: deque[Record] = deque(maxlen=_STEPS_AVERAGED)
         self._last_line = -_LINE_SECONDS
@@ -48,15 +48,20 @@ class Display:
             self._task = self._bar.add_task("starting", total=self._total, visible=False)
 
     def __enter__(self) -> Self:
+        logging.getLogger("pipeline").addHandler(self)
         if self._bar:
             self._bar.start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        logging.getLogger("pipeline").removeHandler(self)
         with contextlib.suppress(OSError):
             if self._bar:
                 self._bar.stop()
             self._out.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage())
 
     def say(self, text: str) -> None:
         text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in redact(text))

@@ -57,5 +57,6 @@ def _of_recipe(recipe: Recipe, step: int) -> Position:
 
 def _parents_step(step: int, parent: dict[str, Any]) -> UserError:
     return UserError(
-        f"--step: the branch starts after step {parent['step']}. For step {step}, inspect {parent['url']}."
+        f"--step: the branch starts after step {parent['step']}. "
+        f"For step {step}, inspect {parent['url']}."
     )

@@ -80,10 +80,8 @@ class Attempt:
             messages, beats = ray.get(relay.collect.remote(stop), timeout=_RELAY_SECONDS)
             for rank, message in messages:
                 self._take(rank, message)
-            if len(self._ends) == self._job.layout.workers:
-                return next((end for end in self._ends.values() if end.text), self._ends[0])
-            if self._error and time.monotonic() >= self._error[1]:
-                return self._error[0]
+            if ending := self._ending():
+                return ending
             if have_exited:
                 return self._death(workers.error)
             if stop and not self._is_ready:
@@ -93,10 +91,15 @@ class Attempt:
                 return Ending("stall", f"{stall}\n{self._stacks(stall, dealer)}".rstrip())
             time.sleep(_POLL_SECONDS)
 
+    def _ending(self) -> Ending | None:
+        if len(self._ends) == self._job.layout.workers:
+            return next((end for end in self._ends.values() if end.text), self._ends[0])
+        return self._error[0] if self._error and time.monotonic() >= self._error[1] else None
+
     def _take(self, rank: int, message: Record) -> None:
         kind = message["kind"]
         if kind == "hello":
-            self.places[rank] = message
+            self.places[rank] = {key: message[key] for key in ("node", "host", "pid")}
         elif kind == "end":
             self.step = message["step"]
             self._ends[rank] = Ending(**message["error"] or {"kind": message["ending"]})

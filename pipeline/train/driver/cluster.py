@@ -14,7 +14,7 @@ from pipeline.train.driver.local_cluster import start_local
 from pipeline.train.layout import Room, choose_device, local_cpus, refuse_too_large
 
 _FORWARDED = (
-    *("AWS_", "GOOGLE_", "HF_", "TIKTOKEN_"),
+    *("AWS_", "GOOGLE_", "HF_", "TIKTOKEN_", "HEADRACE_"),
     *("NCCL_", "TORCHINDUCTOR_", "TRITON_", "PJRT_", "XLA_"),
     *NO_TELEMETRY,
 )

@@ -4,7 +4,6 @@ import contextlib
 import os
 
 from pipeline.config.recipe import Recipe
-from pipeline.errors import UserError
 from pipeline.offline import turn_telemetry_off
 from pipeline.secrets import redact
 from pipeline.store.lease import Launch, Lease, wait_out
@@ -71,7 +70,7 @@ def _supervise(
     keeper.start()
     state, problem, companion = "failed", None, None
     try:
-        _store(prepared)
+        prepared.store()
         size = f"{prepared.info.parameters / 1e6:,.1f}M parameters"
         display.say(f"{run.url}: {prepared.spec.arch}, {size}, {recipe.total_steps:,} steps.")
         for notice in prepared.notices:
@@ -94,16 +93,6 @@ def _supervise(
         if companion:
             companion.finish(state)
     return state
-
-
-def _store(prepared: Prepared) -> None:
-    recipe, run, inputs = prepared.recipe, prepared.run, prepared.inputs.to_json()
-    if not prepared.is_new:
-        run.update(recipe, inputs)
-    elif run.exists():
-        raise UserError(f"Another launch has just created {run.url}. Run the command again.")
-    else:
-        run.create(prepared.info, recipe, inputs, prepared.tokenizer.files())
 
 
 def _reached(run: RunFolder, recipe: Recipe) -> str | None:

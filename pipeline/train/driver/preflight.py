@@ -36,6 +36,15 @@ class Prepared:
     heldout: list[HeldOut]
     notices: list[str] = field(default_factory=list)
 
+    def store(self) -> None:
+        """Creates or updates the run. Hold its lease."""
+        if not self.is_new:
+            self.run.update(self.recipe, self.inputs.to_json())
+        elif self.run.exists():
+            raise UserError(f"Another launch has just made {self.run.url}. Run the command again.")
+        else:
+            self.run.create(self.info, self.recipe, self.inputs.to_json(), self.tokenizer.files())
+
 
 def open_run(recipe: Recipe) -> tuple[RunFolder, bool]:
     """The recipe's run, and whether it exists. Refuses a recipe that would change it."""

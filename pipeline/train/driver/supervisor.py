@@ -27,6 +27,8 @@ _PROGRESS = ("step", "loss", "tokens", "tokens_per_s", "skipped_updates")
 
 
 class Supervisor:
+    new_attempt = Attempt
+
     def __init__(
         self,
         prepared: Prepared,
@@ -107,7 +109,7 @@ class Supervisor:
             nodes = {place["node"] for place in attempt.places.values()}
             return self._is_told_to_stop() or self._elasticity.wants_change(job.layout, nodes)
 
-        attempt = Attempt(job, receive)
+        attempt = self.new_attempt(job, receive)
         stream = StreamSpec(self._recipe, self._prepared.inputs, job.tokenizer, job.passes)
         ending = attempt.run(stream, self._elasticity.worker_resources, should_stop)
         self._display.log(ending.details)

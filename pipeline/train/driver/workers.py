@@ -45,7 +45,9 @@ class Workers(threading.Thread):
 
     def _trainer(self, scratch: str) -> Any:
         from ray.train import FailureConfig, RunConfig, ScalingConfig
-        from ray.train.torch import TorchConfig, TorchTrainer
+        from ray.train.torch import TorchConfig
+
+        from pipeline.train.driver.trainer import LeanTrainer
 
         logging.getLogger("ray.train").setLevel(logging.WARNING)
         recipe, layout, orders = self._job.recipe, self._job.layout, self._orders
@@ -57,7 +59,7 @@ class Workers(threading.Thread):
         # The watchdog and the outage limit come first, since they can name the cause.
         patience = recipe.checkpoint.outage_seconds + recipe.cluster.stall_seconds + 1800
         gpu = layout.device == "cuda"
-        return TorchTrainer(
+        return LeanTrainer(
             train_on_worker,
             torch_config=TorchConfig(backend="nccl" if gpu else "gloo", timeout_s=int(patience)),
             scaling_config=ScalingConfig(

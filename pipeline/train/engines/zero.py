@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from typing import Any
 
 import torch
@@ -17,13 +18,20 @@ from pipeline.train.engines.pieces import Piece
 BUCKET_ELEMENTS = 100_000_000
 
 
-def _import_deepspeed(device: torch.device) -> Any:
-    os.environ["DS_ACCELERATOR"] = device.type
-    import deepspeed
-
-    if device.type == "cpu":  # or the first start compiles a shared-memory op for 90 s
+def import_deepspeed(device: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device
+    # DeepSpeed imports MLflow if it can, for a tuner that is not used here. That takes seconds.
+    hidden = sys.modules.setdefault("mlflow", None) is None  # type: ignore[arg-type]
+    try:
+        import deepspeed
+    finally:
+        if hidden:
+            del sys.modules["mlflow"]
+    if device == "cpu":
+        # It asks for fp16 instructions, but torch computes in fp16 on any CPU.
+        deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
+        # Or the first start compiles a shared-memory op for 90 s.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
     return deepspeed
 
 
@@ -64,7 +72,8 @@ class ZeroEngine(Engine):
     def __init__(
         self, model: LanguageModel, recipe: Recipe, device: torch.device, dtype: torch.dtype
     ) -> None:
-        deepspeed = _import_deepspeed(device)
+        deepspeed = import_deepspeed(device.type)
+        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
         self.model, self.device = model, device
         self.shards_weights = recipe.cluster.zero == 3
         self.optimizer = FlatOptimizer(model, recipe.optim)

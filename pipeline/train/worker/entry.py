@@ -1,6 +1,7 @@
 """The function that Ray Train runs on each worker."""
 
 import contextlib
+import gc
 import os
 import socket
 import sys
@@ -47,6 +48,7 @@ def work(orders: Orders) -> None:
 
 
 def _train(orders: Orders, rank: int, link: Link) -> None:
+    gc.disable()  # a third of the time that the imports take would go to collecting
     import torch
     from ray.train.torch import get_device
 
@@ -60,7 +62,10 @@ def _train(orders: Orders, rank: int, link: Link) -> None:
     device = get_device() if job.layout.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    Loop(build_engine(job.spec, job.recipe, job.layout, device), job, batches, link).run()
+    engine = build_engine(job.spec, job.recipe, job.layout, device)
+    gc.freeze()  # a full collection on one rank would hold up all the others
+    gc.enable()
+    Loop(engine, job, batches, link).run()
 
 
 def _threads(wanted: int | str) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from pipeline.data.rows import Batch, Rows
+from pipeline.errors import RunError
 from pipeline.train.engines.base import MicroBatch
 from pipeline.train.job import Job
 from pipeline.train.worker.link import WAITING_FOR_DATA, Link
@@ -69,6 +70,8 @@ class Feed:
             for batch in batches:
                 count = -(-self._job.recipe.rows_at(batch.step) // self._job.layout.workers)
                 self._ready.put(Work(batch, micro_batches(batch.rows, count, self._limit, pin)))
+        except RunError as error:  # a corpus that is out of reach is worth another attempt
+            self._error = ConnectionError(str(error))
         except Exception as error:
             self._error = error
         self._ready.put(None)

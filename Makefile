@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+MICROMAMBA := $(shell command -v micromamba)
+PYTEST := $(BIN)/python -m pytest
+
+# A run starts a dozen Python processes, and each would compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint test test-faults test-k8s test-xla chaos docs constraints
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11+")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,tasks]' \
+		--config-settings editable_mode=compat
+	touch $@
+
+demo: install
+	PATH="$(abspath $(BIN)):$$PATH" headrace train demo
+	@echo "Run 'source $(BIN)/activate' first, to put headrace on your PATH."
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: install .tools/minio .tools/triton
+	$(PYTEST)
+
+test-faults: install .tools/minio
+	$(PYTEST) tests/faults
+
+chaos: install
+	$(PYTEST) -s tests/chaos
+
+test-k8s: install .tools/minio .tools/k8s
+	$(PYTEST) tests/k8s
+
+# torch-xla needs an older torch, and so an environment of its own.
+test-xla: .venv-xla/installed
+	PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest tests/xla
+
+.venv-xla/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet --editable '.[xla]' pytest pytest-timeout \
+		--config-settings editable_mode=compat
+	touch $@
+
+docs: install
+	$(BIN)/python -m docs.reference > docs/recipe.md
+
+constraints: install
+	{ echo '# The tested versions. `make constraints` writes this file.'; \
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+
+# For Triton's interpreter, which checks the kernels with no GPU. Kept out of the environment,
+# where it would change what a CPU build of torch imports.
+.tools/triton: | install
+	-$(BIN)/pip install --quiet --no-deps --target $@ triton==3.9.0
+
+.tools/minio: PACKAGES = minio-server
+.tools/k8s: PACKAGES = etcd kubernetes-client kubernetes-server kustomize postgresql
+.tools/minio .tools/k8s:
+ifdef MICROMAMBA
+	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $@) --channel conda-forge $(PACKAGES)
+else
+	@echo "There is no micromamba to install $(PACKAGES), so the tests look on the PATH."
+endif

@@ -1,0 +1,116 @@
+"""What the commands do with no cluster."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.cli.app import main
+from pipeline.config.load import builtin_recipes, load_recipe
+from tests.commands import Project, headrace
+from tests.services import free_port
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs a command in this process, in a user's folder. Gives its output and errors."""
+    Project(tmp_path, {})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pipeline.train.driver.launch.prepare_process", lambda: None)
+    monkeypatch.setattr("pipeline.train.planning.plan.prepare_process", lambda: None)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as leaving:
+            main(list(map(str, arguments)))
+        output = capfd.readouterr()
+        assert leaving.value.code == status, output
+        return output
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["train", "plan"])
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", "Did you mean train.steps?"),
+        ("model.layres=3", "Did you mean model.layers?"),
+        ("model.heads=5", "do not divide"),
+        ("data.sources.0.path=nowhere.txt", "nowhere.txt"),
+        ("data.sources.0.column=body", "text"),
+        ("storage=corpus.jsonl/runs", "cannot be written"),
+        ("storage=ftp://me:hunter2@host/runs", "ftp://***@host"),
+        ("init_from=runs/nothing", "runs/nothing"),
+        ("branch_from=runs/nothing@3", "There is no run"),
+        ("model={arch: gss, layers: 1, width: 8}", None),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_stored(cli, tmp_path, command, override, message):
+    masks = [] if message else ["data.mask_documents=true"]
+    output = cli(command, "run.yaml", override, *masks, status=2)
+    assert (message or "keeps documents apart") in output.err
+    assert len(output.err.splitlines()) <= 4
+    assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.parametrize("command", ["status", "metrics", "stop", "ui", "inspect"])
+def test_a_missing_run_lists_those_that_exist(cli, tmp_path, command):
+    (tmp_path / "runs/other").mkdir(parents=True)
+    (tmp_path / "runs/other/run.json").write_text('{"id": 1}')
+    assert "runs/other" in cli(command, "runs/nothing", status=2).err
+
+
+def test_recipes_are_listed_and_a_printed_one_loads(cli, tmp_path):
+    assert [line.split()[0] for line in cli("recipes").out.splitlines()] == list(builtin_recipes())
+    (tmp_path / "demo.yaml").write_text(cli("recipes", "demo").out)
+    assert load_recipe("demo.yaml") == load_recipe("demo")
+    assert "Did you mean demo?" in cli("recipes", "dmeo", status=2).err
+
+
+def test_a_plan_counts_what_the_run_will_use(cli, tmp_path):
+    plan = json.loads(cli("plan", "run.yaml", "train.steps=500", "--json").out)
+    lines = (tmp_path / "corpus.jsonl").read_text().splitlines()
+    corpus = sum(len(json.loads(line)["text"]) + 1 for line in lines)
+    assert plan["tokens"] == 500 * 5 * 16
+    assert plan["sources"][0]["epochs"] == pytest.approx(plan["tokens"] / corpus, rel=0.1)
+    assert plan["checkpoint_bytes"] == 12 * plan["parameters"]
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_plan_for_a_cluster_that_is_only_described(cli):
+    keys = ["run.yaml", "data.tokenizer=ids:32000", "data.sources.0.synthetic=true"]
+    keys += ["model={arch: llama, layers: 4, width: 8192, heads: 64}", "data.seq_len=2048"]
+    plan = json.loads(cli("plan", *keys, "train.batch_size=512", "--gpus=8", "--json").out)
+    states = [need["state"] / plan["parameters"] for need in plan["memory"]]
+    assert states[0] == 16
+    assert states == sorted(states, reverse=True)
+    assert (plan["layout"]["workers"], plan["recommended_zero"]) == (8, 1)
+    assert "No stage fits" in cli("plan", *keys, "--gpus=1", "--gpu-memory=16").out
+
+
+def test_a_plan_says_when_mlflow_does_not_answer(cli):
+    uri = f"mlflow.uri=http://me:hunter2@127.0.0.1:{free_port()}"
+    shown = cli("plan", "run.yaml", "mlflow.enabled=true", uri).out
+    assert "does NOT answer" in shown
+    assert "hunter2" not in shown
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["status", "x"], ["train", "demo", "sed=1"], ["inspect", "demo"]]
+)
+def test_quick_commands_import_nothing_heavy(arguments):
+    script = f"""
+import atexit, sys
+atexit.register(lambda: print(sorted({{"ray", "deepspeed", "torch", "mlflow"}} & set(sys.modules))))
+from pipeline.cli.app import main
+main({arguments})
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == "[]"
+
+
+def test_version_and_completion():
+    assert headrace("--version").stdout.startswith("headrace 0.")
+    words = {"_HEADRACE_COMPLETE": "complete_bash", "COMP_WORDS": "headrace train lla"}
+    assert headrace(environment=words | {"COMP_CWORD": "2"}).stdout.split() == ["llama-1b", "llama-8b"]

@@ -1,0 +1,127 @@
+"""Real Ray clusters for the end-to-end tests."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import psutil
+
+from tests.services import BIN, ROOT, free_port, wait_until
+
+CPUS = 6
+_SERVE = f"""
+import sys
+from pipeline.train.driver.local_cluster import start_local
+print("address", start_local({CPUS}), flush=True)
+sys.stdin.read()
+"""
+
+
+class SharedCluster:
+    """Lives until its standard input closes, so it cannot outlive the tests."""
+
+    process = None
+    address = None
+
+    def start(self):
+        if self.process is None:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _SERVE],
+                cwd=ROOT,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            lines = (line.split() for line in self.process.stdout)
+            self.address = next(words[1] for words in lines if words[:1] == ["address"])
+
+    def stop(self):
+        if self.process is not None:
+            self.process.communicate(timeout=60)
+            self.process = None
+
+    def pids(self, title):
+        return titled(self.process.pid, title)
+
+
+def titled(ancestor, title):
+    """The processes below one whose Ray title starts so, oldest first."""
+    found = []
+    for process in psutil.Process(ancestor).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith(f"ray::{title}"):
+                found.append(process.pid)
+    return sorted(found)
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+class RealCluster:
+    """Nodes from `ray start`, with token authentication and a home folder of their own."""
+
+    def __init__(self, head_cpus, dashboard=False, head_environment=None):
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.home, self.nodes = Path(self._folder.name), []
+        # Without this file, a head asks the cloud providers' metadata addresses where it is.
+        (self.home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        self.address = f"127.0.0.1:{free_port()}"
+        self.dashboard = f"http://127.0.0.1:{free_port()}"
+        self.environment = {
+            "HOME": str(self.home),
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": uuid.uuid4().hex,
+        }
+        options = ["--head", f"--port={self.address.rpartition(':')[2]}"]
+        options += [f"--temp-dir={self.home}/ray", f"--include-dashboard={dashboard}"]
+        options += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"]
+        self._start(head_cpus, [*options, "--disable-usage-stats"], [], head_environment or {})
+
+    def add_node(self, cpus, hidden=None):
+        """A node at an address of its own. It sees an empty folder in place of `hidden`."""
+        options = [f"--address={self.address}", f"--node-ip-address=127.0.0.{len(self.nodes) + 1}"]
+        wrapper = []
+        if hidden:
+            script = 'mount -t tmpfs none "$0" && exec "$@"'
+            wrapper = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, str(hidden)]
+        return self._start(cpus, options, wrapper, {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"})
+
+    def ray(self, *arguments, **options):
+        environment = os.environ | self.environment | options.pop("environment", {})
+        command = [BIN / "ray", *map(str, arguments)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
+
+    def close(self):
+        for node in self.nodes:
+            kill_tree(node)
+        self._folder.cleanup()
+
+    def _start(self, cpus, options, wrapper, environment):
+        log = self.home / f"node-{len(self.nodes)}.log"
+        command = [BIN / "ray", "start", "--block", f"--num-cpus={cpus}", *options]
+        command += ["--object-store-memory=200000000", "--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"--dashboard-agent-listen-port={free_port()}"]
+        # A node has no credentials of its own: they must come from the driver.
+        own = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
+        with log.open("w") as output:
+            node = subprocess.Popen(
+                [*wrapper, *command],
+                cwd=self.home,
+                env=own | self.environment | {"PYTHONUNBUFFERED": "1", **environment},
+                stdout=output,
+                stderr=output,
+            )
+        self.nodes.append(node)
+        wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()
+        return node

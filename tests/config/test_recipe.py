@@ -1,0 +1,119 @@
+import codecs
+import json
+import re
+
+import pytest
+
+from pipeline.config.compare import differences
+from pipeline.config.load import load_recipe
+from pipeline.errors import UserError
+from pipeline.secrets import redact
+
+TEXT = "data:\n  sources:\n    - path: café.txt\noptim: {lr: 3e-4}\ntrain:\n  tokens: 1.5B\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+        f"---\n\n# a comment\n{TEXT}eval:\n\n".rstrip().encode(),
+        json.dumps(
+            {"data": {"sources": [{"path": "café.txt"}]}, "optim": {"lr": 3e-4}}
+            | {"train": {"tokens": 1_500_000_000}},
+            indent="\t",
+        ).encode(),
+    ],
+)
+def test_a_recipe_as_people_save_it(tmp_path, content):
+    (tmp_path / "My run.YAML").write_bytes(content)
+    recipe = load_recipe(tmp_path / "My run.YAML")
+    assert (recipe.name, recipe.data.sources[0].path) == ("My run", "café.txt")
+    assert (recipe.optim.lr, recipe.total_steps) == (3e-4, 2862)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", "Did you mean train.steps?"),
+        ("lr=3", "Did you mean optim.lr?"),
+        ("data.sources.0.colum=x", "data.sources.0.column"),
+        ("train.batch_size=0", "train.batch_size"),
+        ("train.steps=true", "train.steps"),
+        ("optim.lr=.nan", "optim.lr"),
+        ("optim.min_lr=1", "above lr"),
+        ("cluster.zero=4", "cluster.zero"),
+        ("cluster.workers=[3,2]", "min above max"),
+        ("cluster.device=xla", "zero: 0"),
+        ("train.precision=int4", "bf16"),
+        ("name=a/b", "name"),
+        ("size=0", "size"),
+        ("data.sources.7.path=x", "a list of 2"),
+        ("train.steps", "key=value"),
+        ("optim.betas=[0.9", "optim.betas"),
+    ],
+)
+def test_mistakes_name_their_key(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_recipe("demo", [override])
+
+
+def test_a_key_given_twice_is_refused(tmp_path):
+    (tmp_path / "r.yaml").write_text(f"{TEXT}optim: {{warmup: 3}}\n")
+    with pytest.raises(UserError, match="optim"):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_overrides_replace_their_alternatives():
+    recipe = load_recipe("gpt2-124m", ["train.steps=7", "data.sources.0.path=*.txt", "name=007"])
+    source = recipe.data.sources[0]
+    assert (recipe.total_steps, recipe.name) == (7, "007")
+    assert (source.path, source.dataset, source.subset) == ("*.txt", None, None)
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 65, 500, 1000, 12345])
+def test_tokens_become_the_fewest_steps_that_hold_them(tokens):
+    keys = {"train.tokens": tokens, "train.batch_size": 6, "train.ramp": {"every": 3}}
+    recipe = load_recipe("demo", keys)
+    rows = [recipe.rows_at(step) for step in range(1, recipe.total_steps + 1)]
+    assert sum(rows[:-1]) * 64 < tokens <= sum(rows) * 64
+
+
+def test_size_decides_only_what_is_left_out():
+    small = load_recipe("speedrun", ["size=2", "train.steps=9", "model.heads=4"])
+    large = load_recipe("speedrun")
+    assert [small.model[key] for key in ("layers", "width", "heads")] == [2, 128, 4]
+    assert (small.total_steps, small.optim.lr) == (9, 8e-3)
+    assert (large.model["width"], large.train.batch_size) == (768, 256)
+    assert large.train.tokens == pytest.approx(20 * 124e6, rel=0.01)
+
+
+def test_only_keys_that_change_the_run_differ():
+    free = ["cluster.zero=3", "train.micro_batch=1", "eval.every=1", "optim.min_lr=3e-4"]
+    assert differences(load_recipe("demo"), load_recipe("demo", free)) == []
+    changed = load_recipe("demo", ["seed=1", "eval.holdout=0.1", "data.sources.1.weight=2"])
+    assert [line.strip() for line in differences(load_recipe("demo"), changed)] == [
+        "seed: 0 -> 1",
+        "data.sources.1.weight: 1.0 -> 2.0",
+        "eval.holdout: 0.05 -> 0.1",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "postgresql://me:hunter2/x@db:5432/mlflow",
+        "https://hunter2@host/file.txt",
+        "failed: https://host/f.txt?X-Amz-Signature=hunter2&x=1",
+        "the key hunter2hunter2 was refused",
+    ],
+)
+def test_credentials_are_masked(text, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2hunter2")
+    assert "hunter2" not in redact(text)
+
+
+@pytest.mark.parametrize("text", ["hf://datasets/a/b@main/x.txt", "http://host:5000/a@b", "run@5"])
+def test_ordinary_text_is_not_masked(text):
+    assert redact(text) == text

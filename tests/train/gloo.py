@@ -1,0 +1,137 @@
+"""Runs the real supervisor and the real loop in plain gloo processes, which start in no time."""
+
+import multiprocessing
+import os
+import time
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import wait
+from types import SimpleNamespace
+
+from pipeline.data.stream import Stream
+from pipeline.store.lease import Lease
+from pipeline.tracking.progress import Display
+from pipeline.train.driver.attempt import Attempt
+from pipeline.train.driver.keeper import Keeper
+from pipeline.train.driver.preflight import open_run, prepare
+from pipeline.train.driver.supervisor import Supervisor
+from pipeline.train.layout import Layout
+from tests.services import free_port
+
+
+def _serve(rank, world, port, pipe):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=world)
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            pipe.send((True, function(rank, *arguments)))
+        except Exception:
+            pipe.send((False, traceback.format_exc()))
+
+
+class Ranks:
+    """A group of processes for each world size, kept until a call fails."""
+
+    def __init__(self):
+        self._groups = {}
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["tests.train.preload"])
+
+    def call(self, world, function, *arguments):
+        if world not in self._groups:
+            port = free_port()
+            self._groups[world] = [self._start(rank, world, port) for rank in range(world)]
+        pipes = [pipe for _, pipe in self._groups[world]]
+        for pipe in pipes:
+            pipe.send((function, arguments))
+        results = {}
+        try:
+            while len(results) < world:
+                ready = wait([pipe for pipe in pipes if pipe not in results], timeout=400)
+                assert ready, "the ranks hang"
+                for pipe in ready:
+                    succeeded, results[pipe] = pipe.recv()
+                    assert succeeded, results[pipe]
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for group in self._groups.values():
+            for process, _ in group:
+                process.kill()
+        self._groups = {}
+
+    def _start(self, rank, world, port):
+        ours, theirs = self._context.Pipe()
+        process = self._context.Process(target=_serve, args=(rank, world, port, theirs))
+        process.start()
+        theirs.close()
+        return process, ours
+
+
+def _share(batch, rank, world):
+    size = len(batch.rows)
+    return replace(batch, rows=batch.rows[size * rank // world : size * (rank + 1) // world])
+
+
+def _work(rank, job, stream):
+    import torch
+
+    from pipeline.errors import RunError
+    from pipeline.train.engines.build import build_engine
+    from pipeline.train.worker.link import Link
+    from pipeline.train.worker.loop import Loop
+
+    def batches():
+        for batch in Stream(stream, job.cursor):
+            yield _share(batch, rank, job.layout.workers)
+            if batch.step in (job.recipe.total_steps, job.recipe.train.stop_at):
+                return
+
+    link = Link()
+    try:
+        engine = build_engine(job.spec, job.recipe, job.layout, torch.device("cpu"))
+        Loop(engine, job, batches(), link).run()
+    except RunError as error:
+        link.fail(error)
+    return link.take()
+
+
+def train(ranks, recipe):
+    """Starts or continues the run, and returns it."""
+    layout = Layout.of(recipe, recipe.cluster.device.replace("auto", "cpu"), _world(recipe), 1)
+
+    class GlooAttempt(Attempt):
+        def run(self, stream, resources, should_stop):
+            for rank, messages in enumerate(ranks.call(layout.workers, _work, self._job, stream)):
+                for message in messages:
+                    self._take(rank, message)
+            while not self._ending():
+                time.sleep(0.1)
+            return self._ending()
+
+    prepared = prepare(recipe, *open_run(recipe))
+    keeper = Keeper(Lease.acquire(prepared.run.storage), lambda: None)
+    keeper.start()
+    fixed = SimpleNamespace(wait_for_room=lambda stop: layout, reason=None, worker_resources={})
+    state = "failed"
+    try:
+        prepared.store()
+        with Display(open(os.devnull, "w"), print, recipe) as display:  # noqa: PTH123, SIM115
+            supervisor = Supervisor(prepared, fixed, keeper, display, lambda: False)
+            supervisor.new_attempt = GlooAttempt
+            state = supervisor.run()
+    finally:
+        keeper.release(state, None)
+    return prepared.run
+
+
+def _world(recipe):
+    return 1 if recipe.cluster.workers == "auto" else recipe.cluster.workers

@@ -1,0 +1,11 @@
+"""What the gloo processes inherit, so that it is imported once."""
+
+import gc
+import importlib
+
+gc.disable()
+for name in ("torch._dynamo", "pipeline.train.worker.loop", "tests.train.gloo"):
+    importlib.import_module(name)
+importlib.import_module("pipeline.train.engines.zero").import_deepspeed("cpu")
+gc.freeze()
+gc.enable()

@@ -1,0 +1,149 @@
+"""The trainer's pure logic."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from pipeline.config.recipe import OptimConfig
+from pipeline.errors import UserError
+from pipeline.train.driver.watchdog import Watchdog
+from pipeline.train.layout import Room, choose_device, fit, local_cpus, refuse_too_large
+from pipeline.train.passes import pass_over
+from pipeline.train.schedule import learning_rate
+from pipeline.train.worker.guard import Guard, LossScale
+from pipeline.train.worker.link import Link
+from pipeline.train.worker.micro_batch import largest_that_fits
+
+
+@pytest.mark.parametrize(
+    ("schedule", "theirs", "options"),
+    [
+        ("cosine", "cosine_with_min_lr", {"min_lr": 0.1}),
+        ("linear", "polynomial", {"lr_end": 0.1}),
+        ("constant", "constant_with_warmup", {}),
+        (
+            "wsd",
+            "warmup_stable_decay",
+            {"num_decay_steps": 20, "min_lr_ratio": 0.1, "decay_type": "linear"},
+        ),
+    ],
+)
+def test_schedules_match_transformers(schedule, theirs, options):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    (rate,) = transformers.get_scheduler(theirs, optimizer, 10, 100, options).lr_lambdas
+    ours = OptimConfig(lr=1, warmup=10, schedule=schedule)
+    assert [learning_rate(step, ours, 100) for step in (1, 5)] == [0.1, 0.5]
+    last = 99 if schedule == "wsd" else 100
+    for step in range(10, last + 1):
+        assert learning_rate(step, ours, 100) == pytest.approx(rate(step)), step
+    assert learning_rate(100, ours, 100) == pytest.approx(1 if schedule == "constant" else 0.1)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_passes_equal_deleting_from_a_list(seed):
+    chance, batches, passes = random.Random(seed), list(range(200)), {}
+    for _ in range(4):
+        firsts = [chance.randint(1, 30) for _ in range(chance.randint(0, 3))]
+        ranges = [(first, first + chance.randint(0, 5)) for first in firsts]
+        gone = {step for first, last in ranges for step in range(first, last + 1)}
+        batches = [batch for step, batch in enumerate(batches, 1) if step not in gone]
+        passes = pass_over(passes, ranges)
+    drawn = [step - 1 + sum(n for at, n in passes.items() if at <= step) for step in range(1, 60)]
+    assert drawn == batches[:59]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_layout_never_needs_more_than_there_is(recipe, seed):
+    chance = random.Random(seed)
+    workers = chance.choice(["auto", 1, 3, [1, 4], [2, 8]])
+    asked = recipe(cluster__workers=workers, data__actors=chance.choice(["auto", 1, 3]))
+    room = Room(chance.randint(0, 8), chance.choice([0, 0, 2, 8]))
+    device = choose_device(asked, room)
+    if layout := fit(asked, device, room):
+        assert layout.actors + (layout.workers if device == "cpu" else 0) <= room.cpus
+        assert device == "cpu" or layout.workers <= room.gpus
+        assert (layout.precision, layout.compile) == (("bf16", True) if room.gpus else ("fp32", False))
+    else:
+        with pytest.raises(UserError, match="the cluster can hold"):
+            refuse_too_large(asked, device, room)
+    assert fit(asked, "cpu", Room(local_cpus(asked, 1)))
+
+
+def test_elastic_workers_take_what_there_is(recipe):
+    asked = recipe(cluster__workers=[2, 4])
+    found = [fit(asked, "cpu", Room(cpus)) for cpus in (2, 3, 4, 9)]
+    assert [layout and layout.workers for layout in found] == [None, 2, 3, 4]
+
+
+def test_fp8_is_refused_without_a_gpu(recipe):
+    with pytest.raises(UserError, match="fp8 needs"):
+        choose_device(recipe(train__precision="fp8"), Room(4))
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_the_largest_micro_batch_is_found_without_overstepping(seed):
+    chance = random.Random(seed)
+    fixed, each, most = chance.randint(0, 500), chance.randint(1, 200), chance.randint(1, 300)
+    tried = []
+
+    def peak_with(rows):
+        tried.append(rows)
+        return fixed + each * rows
+
+    assert largest_that_fits(peak_with, most, 1000) == min(most, (1000 - fixed) // each)
+    assert fixed + each * max(tried) <= 1000
+    assert len(tried) <= 10
+
+
+def test_the_loss_scale_falls_and_recovers():
+    scale = LossScale()
+    scale.follow(overflowed=True)
+    for _ in range(999):
+        scale.follow(overflowed=False)
+    assert scale.value == 2**15
+    scale.follow(overflowed=False)
+    assert scale.value == 2**16
+
+
+def test_noise_is_no_spike_and_a_lasting_rise_is_accepted(recipe):
+    guard, chance = Guard(recipe(guard__spike="skip"), "fp32", {}), random.Random(0)
+    assert not any(guard.is_spike(step, chance.gauss(3, 0.05)) for step in range(1, 3000))
+    after = [guard.is_spike(step, chance.gauss(4, 0.05)) for step in range(3000, 3100)]
+    assert after[:2] == [True, True]
+    assert not any(after[15:])
+
+
+def beat(stage, ticks, age=0.1):
+    return {"stage": stage, "ticks": ticks, "age": age, "stack": f"stack of {stage}"}
+
+
+@pytest.mark.parametrize(
+    ("beats", "blamed"),
+    [
+        ([beat("step", 9), beat("step", 8)], "rank 1 is stuck in the stage 'step'"),
+        ([beat("step", 8), beat("data", 9)], "the data stage has sent rank 1 nothing"),
+        ([beat("data", 8), beat("save", 9, age=30)], "rank 1 does not answer"),
+        ([beat("step", 8), beat("storage", 9, age=30)], "rank 1 does not answer"),
+        ([beat("step", 8), beat("storage", 9)], None),
+    ],
+)
+def test_the_watchdog_names_the_culprit(beats, blamed):
+    watchdog, beats = Watchdog(10, now=0), dict(enumerate(beats))
+    assert watchdog.check(beats, 100, has_stepped=True) is None
+    assert watchdog.check(beats, 109, has_stepped=True) is None
+    assert watchdog.check(beats, 111, has_stepped=False) is None
+    stall = watchdog.check(beats, 111, has_stepped=True)
+    assert blamed in str(stall) if blamed else stall is None
+
+
+def test_running_out_of_memory_is_not_tried_again():
+    link = Link()
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    for error in (caught.value, torch.OutOfMemoryError("CUDA"), TypeError("bug"), OSError("blip")):
+        link.fail(error)
+    errors = [message["error"] for message in link.take()]
+    assert [error["kind"] for error in errors] == ["fatal", "fatal", "fatal", "crash"]
+    assert "train.micro_batch" in errors[0]["text"]
