@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from models.base import LanguageModel
+from models.base import INITIAL_STD, LanguageModel
 from models.cache import Cache
 from models.errors import ModelError
 from models.foreign import ForeignFormat
@@ -59,7 +59,8 @@ class TransformersModel(LanguageModel):
         arguments = inspect.signature(self.wrapped.forward).parameters
         self._cache_key = next((key for key in _CACHE_KEYS if key in arguments), "")
         self._trims_logits = "logits_to_keep" in arguments
-        self.supports_cache = bool(self._cache_key) and "use_cache" in arguments
+        is_optional = hasattr(settings.get_text_config(), "use_cache")  # XLM's is another thing
+        self.supports_cache = bool(self._cache_key) and is_optional
         self.bounded_context = context_of(settings) is not None
 
     @classmethod
@@ -76,13 +77,18 @@ class TransformersModel(LanguageModel):
 
     def initialize(self, module: nn.Module) -> None:
         from transformers import PreTrainedModel
+        from transformers.pytorch_utils import Conv1D
 
         # A composite model has several sets of rules, and the innermost applies.
         owners = [m for m in self.wrapped.modules() if isinstance(m, PreTrainedModel)]
         owner = next((m for m in reversed(owners) if module in m.modules()), None)
         if owner is not None:
+            # Some models leave these layers as their constructors do.
             if type(module).__module__.startswith("torch.") and not isinstance(module, nn.Linear):
-                super().initialize(module)  # some models leave these as their constructor does
+                super().initialize(module)
+            elif isinstance(module, Conv1D):
+                nn.init.normal_(module.weight, std=INITIAL_STD)
+                nn.init.zeros_(module.bias)
             owner._init_weights(module)
 
     def checkpoint_activations(self, enabled: bool) -> None:

@@ -77,23 +77,36 @@ class _InitialWeights:
     def _parameter(self, name: str) -> Tensor:
         *path, attribute = name.split(".")
         lineage = [self._skeleton.get_submodule(".".join(path[:n])) for n in range(len(path) + 1)]
-        owner, placeholder = lineage[-1], self._placeholders[name]
-        unset = torch.full(placeholder.shape, math.nan, dtype=torch.float32)
-        setattr(owner, attribute, nn.Parameter(unset))
+        owner = lineage[-1]
+        own = dict(owner.named_parameters(recurse=False))
         try:
-            self._seed_with(name)
-            with SkipInitialization(lambda tensor: tensor.is_meta):
-                for module in reversed(lineage):
-                    self._skeleton.initialize(module)
-            value = owner.get_parameter(attribute).detach()
-        finally:
-            setattr(owner, attribute, placeholder)
+            value = self._initialized(name, lineage, {attribute: own[attribute]})[attribute]
+        except RuntimeError:  # its rule reads a neighbour, which was only a placeholder
+            value = self._initialized(name, lineage, own)[attribute]
         if value.isnan().any():
             raise ModelError(
                 f"model.arch: nothing gives {name} its first values. Write reset_parameters() "
                 f"in {type(owner).__name__}, or initialize() in {type(self._skeleton).__name__}."
             )
         return value
+
+    def _initialized(
+        self, name: str, lineage: list[nn.Module], placeholders: dict[str, nn.Parameter]
+    ) -> dict[str, Tensor]:
+        """Values for some parameters of the last module in `lineage`; NaN where none is given."""
+        owner = lineage[-1]
+        try:
+            for attribute, placeholder in placeholders.items():
+                unset = torch.full(placeholder.shape, math.nan, dtype=torch.float32)
+                setattr(owner, attribute, nn.Parameter(unset))
+            self._seed_with(name)
+            with SkipInitialization(lambda tensor: tensor.is_meta):
+                for module in reversed(lineage):
+                    self._skeleton.initialize(module)
+            return {key: owner.get_parameter(key).detach() for key in placeholders}
+        finally:
+            for attribute, placeholder in placeholders.items():
+                setattr(owner, attribute, placeholder)
 
     def _buffer(self, name: str) -> Tensor:
         """A buffer starts as the constructor leaves it."""

@@ -71,12 +71,12 @@ def _fetch(repository: str, commit: str, name: str) -> bool:
     return True
 
 
-def from_bucket(storage: Storage) -> Path:
+def from_bucket(storage: Storage, with_weights: bool) -> Path:
     """A copy of the files right below `storage`, which lasts as long as this process."""
     folder = Path(tempfile.mkdtemp(prefix="headrace-model-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for key, size in storage.sizes().items():
-        if "/" not in key:
+        if "/" not in key and (with_weights or key in ("config.json", *TOKENIZER_FILES)):
             with (folder / key).open("wb") as file:
                 while (start := file.tell()) < size:
                     file.write(storage.read(key, start, min(_PART_BYTES, size - start)))

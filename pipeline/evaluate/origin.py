@@ -3,8 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -95,18 +95,20 @@ class RunOrigin(Origin):
 
 
 class FolderOrigin(Origin):
-    def __init__(self, folder: Path, reference: str) -> None:
-        self.folder, self.reference = folder, reference
+    def __init__(self, reference: str, fetch: Callable[[bool], Path]) -> None:
+        """`fetch` gives the folder on this disk; unless told to, it may leave the weights out."""
+        self.reference, self._fetch = reference, fetch
 
     def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
-        return read_folder(self.folder, native=options.get("arch") != "hf")
+        return read_folder(self._fetch(True), native=options.get("arch") != "hf")
 
     def _read_tokenizer(self) -> Tokenizer | None:
-        if not any((self.folder / name).exists() for name in download.VOCABULARY_FILES):
+        folder = self._fetch(False)
+        if not any((folder / name).exists() for name in download.VOCABULARY_FILES):
             return None
-        files = load_tokenizer(str(self.folder)).files()
+        files = load_tokenizer(str(folder)).files()
         settings = json.loads(files[SETTINGS_FILE])
-        if settings["name"] == str(self.folder):  # a path in a cache tells a reader nothing
+        if settings["name"] == str(folder):  # a path in a cache tells a reader nothing
             settings["name"] = self.reference
         return restore_tokenizer(files | {SETTINGS_FILE: json.dumps(settings, indent=1).encode()})
 
@@ -135,7 +137,7 @@ def open_model(ref: str) -> Origin:
     if path.is_file():
         return FileOrigin(path)
     if (path / "config.json").is_file():
-        return FolderOrigin(path.resolve(), str(path.resolve()))
+        return FolderOrigin(str(folder := path.resolve()), lambda with_weights: folder)
     hub_id = _HUB_ID.fullmatch(ref)
     if hub_id and not Path(hub_id[1].partition("/")[0]).exists():
         return _open_on_hub(*hub_id.groups())
@@ -198,7 +200,7 @@ def _open_in_bucket(url: str) -> Origin:
     storage = open_storage(url)
     if storage.read_json("config.json") is None:
         return _open_run(*split_step(url))
-    return FolderOrigin(download.from_bucket(storage), storage.url)
+    return FolderOrigin(storage.url, partial(download.from_bucket, storage))
 
 
 def _open_on_hub(repository: str, revision: str | None) -> FolderOrigin:
@@ -210,4 +212,4 @@ def _open_on_hub(repository: str, revision: str | None) -> FolderOrigin:
         folder = download.from_hub(repository, revision)
     except UserError as error:
         raise UserError(f"{repository} is not a run, folder or file here. {error}{hint}") from None
-    return FolderOrigin(folder, f"{repository}@{folder.name}")
+    return FolderOrigin(f"{repository}@{folder.name}", lambda with_weights: folder)

@@ -47,6 +47,11 @@ class Tasks:
                 self._loaded.append(self._manager.load(name))
             except Exception as error:  # a task's file can go wrong in any library
                 raise UserError(f"--tasks: {name} cannot be loaded: {redact(str(error))}") from None
+            if any(getattr(t, "UNSAFE_CODE", False) for t in self._loaded[-1]["tasks"].values()):
+                raise UserError(
+                    f"--tasks: {name} runs code that the model writes. "
+                    "Export the model, and run lm-eval itself in a sandbox."
+                )
 
     def run(
         self,
@@ -59,11 +64,13 @@ class Tasks:
         limit: int | None = None,
     ) -> dict[str, dict[str, float]]:
         """Each task's metrics, by name."""
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluator
 
         from pipeline.evaluate.harness import Harness
 
-        results = simple_evaluate(
+        # Outside a repository it prints git's "fatal: ...", and the hash is not used here.
+        evaluator.get_git_commit_hash = lambda: None
+        results = evaluator.simple_evaluate(
             Harness(model, tokenizer, seq_len, batch_tokens),
             tasks=[task for loaded in self._loaded for task in _outermost(loaded)],
             task_manager=self._manager,

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,6 +103,12 @@ def test_an_export_comes_back_as_the_same_model(exported, name):
     assert type(again) is type(model)
     assert_near(again.logits(tokens), model.logits(tokens))
     assert its_tokenizer.fingerprint == tokenizer.fingerprint
+
+
+def test_rotary_settings_are_there_under_their_former_names_too(exported):
+    config = json.loads(Path(exported["linear"][1]["url"], "config.json").read_text())
+    assert config["rope_theta"] == 10_000
+    assert config["rope_scaling"] == {"rope_type": "linear", "factor": 2.5}
 
 
 @pytest.mark.parametrize("pattern", ["gpt2", "cl100k"])

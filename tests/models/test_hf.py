@@ -47,6 +47,14 @@ def test_logits_loss_cache_and_documents_are_the_wrapped_models(model_type):
         assert_near(model.logits(tokens, documents)[:, 9:], model.wrapped(tokens[:, 9:]).logits)
 
 
+@pytest.mark.parametrize("model_type", ["rwkv", "openai-gpt"])
+def test_models_with_unusual_first_weights_get_them(model_type):
+    sizes = {"rwkv": {"hidden_size": 32}, "openai-gpt": {"n_embd": 32, "n_head": 2}}[model_type]
+    config = {"model_type": model_type, "num_hidden_layers": 2, **sizes}
+    _, model = fresh({"arch": "hf", "config": config})
+    assert model(random_tokens(), random_tokens(seed=2)) / 80 < 7
+
+
 def test_like_takes_a_config_and_writes_it_out(tmp_path):
     fresh(TINY["hf-qwen2"])[1].wrapped.config.save_pretrained(tmp_path)
     options = {"arch": "hf", "like": str(tmp_path), "config": {"num_hidden_layers": 3}}
