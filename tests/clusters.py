@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.services import BIN, ROOT, free_port, wait_until
+from tests.services import BIN, ROOT, free_port, kill_tree, wait_until
 
 CPUS = 6
 _SERVE = f"""
@@ -56,14 +56,6 @@ def titled(ancestor, title):
             if " ".join(process.cmdline()).startswith(f"ray::{title}"):
                 found.append(process.pid)
     return sorted(found)
-
-
-def kill_tree(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
 
 
 class RealCluster:

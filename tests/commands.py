@@ -6,9 +6,8 @@ import subprocess
 import uuid
 
 from pipeline.config.parsing import dump_yaml
-from tests.clusters import kill_tree
 from tests.recipes import TINY, write_corpus
-from tests.services import BIN, wait_until
+from tests.services import BIN, kill_tree, wait_until
 
 
 def headrace(*arguments, status=0, cwd=None, environment=None):

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import uuid
 from pathlib import Path
 
 import pytest
 
 from tests.clusters import SharedCluster
-from tests.services import ROOT, free_port, wait_until
+from tests.services import BIN, ROOT, free_port, serving
 
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
@@ -44,8 +43,6 @@ def shared_data():
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     """A real MinIO. The value is the environment that reaches it."""
-    import urllib.request
-
     binary = shutil.which("minio", path=f"{ROOT}/.tools/minio/bin:{os.environ['PATH']}")
     if binary is None:
         pytest.skip("MinIO is not installed; `make test` installs it where micromamba exists")
@@ -54,24 +51,27 @@ def minio(tmp_path_factory):
     command = [binary, "server", folder / "data", "--address", f"127.0.0.1:{port}", "--quiet"]
     settings = {"UPDATE": "off", "BROWSER": "off", "CALLHOME_ENABLE": "off"}
     settings |= {"ROOT_USER": user, "ROOT_PASSWORD": password}
-    server = subprocess.Popen(
-        [*command, "--certs-dir", folder / "certs"],
-        env=os.environ | {f"MINIO_{key}": value for key, value in settings.items()},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
+    environment = {f"MINIO_{key}": value for key, value in settings.items()}
     url = f"http://127.0.0.1:{port}"
-    try:
-        wait_until(lambda: urllib.request.urlopen(f"{url}/minio/health/cluster"), ignore=OSError)
+    command += ["--certs-dir", folder / "certs"]
+    with serving(command, f"{url}/minio/health/cluster", environment):
         yield {
             "AWS_ENDPOINT_URL": url,
             "AWS_ACCESS_KEY_ID": user,
             "AWS_SECRET_ACCESS_KEY": password,
             "AWS_REGION": "us-east-1",
         }
-    finally:
-        server.kill()
-        server.wait()
+
+
+@pytest.fixture(scope="module")
+def mlflow_server(tmp_path_factory):
+    """The URL of a real tracking server."""
+    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+    command = [BIN / "mlflow", "server", "--workers=1", "--host=127.0.0.1", f"--port={port}"]
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+    command += [f"--backend-store-uri=sqlite:///{folder}/server.db"]
+    with serving(command, f"http://127.0.0.1:{port}/health", quiet, folder):
+        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture

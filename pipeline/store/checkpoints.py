@@ -109,9 +109,12 @@ class Checkpoints:
         if not self._storage.create(key, content) and self._storage.read(key) != content:
             raise RunError(f"Another writer has saved {self._storage.url}/{key}.")
 
-    def remove(self, step: int) -> None:
-        # The manifest goes first, so a removal that is cut short leaves only leftovers.
+    def withdraw(self, step: int) -> None:
+        """Turns a checkpoint into leftovers. Workers may already be saving its step again."""
         self._storage.delete([f"{folder_of(step)}/{_MANIFEST}"])
+
+    def remove(self, step: int) -> None:
+        self.withdraw(step)  # first, so a removal that is cut short leaves only leftovers
         self._storage.delete(self._storage.sizes(folder_of(step)))
 
     def remove_leftovers(self, before: str) -> None:

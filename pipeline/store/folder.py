@@ -55,8 +55,9 @@ class FolderStorage(Storage):
         for key in keys:
             with self._reporting(key):
                 (self.root / key).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                (self.root / key).parent.rmdir()
+            with contextlib.suppress(OSError):  # as far up as they are empty
+                for folder in Path(key).parents:
+                    (self.root / folder).rmdir()
 
     @contextlib.contextmanager
     def _staged(self, key: str, data: Data) -> Iterator[Path]:

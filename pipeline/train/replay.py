@@ -35,13 +35,28 @@ def _of_run(run: RunFolder, overrides: list[str], step: int) -> Position:
     parent, stored = run.info().parent, run.recipe()
     if parent and step <= parent["step"]:
         raise _parents_step(step, parent)
-    recipe = load_recipe(stored.model_dump(mode="json"), overrides)
+    recipe = load_recipe(stored.model_dump(mode="json"), [*overrides, "eval.sources=[]"])
     if changes := differences(stored, recipe):
         raise UserError("\n".join([f"{run.url} was not trained with these:", *changes]))
     tokenizer, pinned = restore_tokenizer(run.tokenizer_files()), Inputs.from_json(run.inputs())
-    inputs, _ = check_inputs(recipe, tokenizer, pinned)
+    try:
+        inputs, _ = check_inputs(recipe, tokenizer, pinned)
+    except UserError:
+        if overrides:
+            raise
+        inputs, _ = check_inputs(_with_pinned_paths(recipe, pinned), tokenizer, pinned)
     recorded = run.journal.latest("cursor", step - 1) or parent or {"cursor": None}
     return StreamSpec(recipe, inputs, tokenizer, passes_of(run, recipe)), recorded["cursor"]
+
+
+def _with_pinned_paths(recipe: Recipe, pinned: Inputs) -> Recipe:
+    """The recipe's relative paths started from wherever the run was launched."""
+    paths = {
+        f"data.sources.{n}.path": corpus.root if len(corpus.names) > 1 else corpus.file(0).url
+        for n, corpus in enumerate(pinned.sources)
+        if recipe.data.sources[n].path and not corpus.is_remote
+    }
+    return load_recipe(recipe.model_dump(mode="json"), paths)
 
 
 def _of_recipe(recipe: Recipe, step: int) -> Position:

@@ -113,4 +113,7 @@ main({arguments})
 def test_version_and_completion():
     assert headrace("--version").stdout.startswith("headrace 0.")
     words = {"_HEADRACE_COMPLETE": "complete_bash", "COMP_WORDS": "headrace train lla"}
-    assert headrace(environment=words | {"COMP_CWORD": "2"}).stdout.split() == ["llama-1b", "llama-8b"]
+    assert headrace(environment=words | {"COMP_CWORD": "2"}).stdout.split() == [
+        "llama-1b",
+        "llama-8b",
+    ]

@@ -81,14 +81,21 @@ def test_status_metrics_and_inspect_agree(project, run):
 
 
 def test_mlflow_has_the_run(project, run):
-    client, run_id = open_client(f"sqlite:///{project.folder}/runs/mlflow.db"), project.status()["mlflow_run_id"]
+    client, run_id = (
+        open_client(f"sqlite:///{project.folder}/runs/mlflow.db"),
+        project.status()["mlflow_run_id"],
+    )
     found = client.get_run(run_id)
-    losses = sorted((point.step, point.value) for point in client.get_metric_history(run_id, "train/loss"))
+    losses = sorted(
+        (point.step, point.value) for point in client.get_metric_history(run_id, "train/loss")
+    )
     assert losses == list(enumerate(column(run, "loss"), 1))
     assert found.info.status == "FINISHED"
     assert (found.data.params["optim.lr"], found.data.params["cluster.zero"]) == ("0.01", "3")
     wanted = {"train/lr", "train/grad_norm", "eval/loss", "speed/tokens_per_s", "speed/mfu"}
-    assert wanted | {"speed/data_wait_seconds", "system/worker_memory_gb"} <= found.data.metrics.keys()
+    assert (
+        wanted | {"speed/data_wait_seconds", "system/worker_memory_gb"} <= found.data.metrics.keys()
+    )
     assert {key.partition("/")[0] for key in found.data.metrics} == {
         *("train", "eval", "data", "speed", "system")
     }

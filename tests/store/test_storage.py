@@ -129,5 +129,9 @@ def test_leftovers_of_earlier_attempts_go_and_nothing_else(storage):
     save(storage, values, [], attempt="2", step=8)
     save(storage, values, [], attempt="3", step=9)
     checkpoints.remove_leftovers(before="3")
-    assert [key.partition("step-0000000")[2][:3] for key in storage.sizes()] == ["7/2", "7/m", "9/3"]
+    assert [key.partition("step-0000000")[2][:3] for key in storage.sizes()] == [
+        "7/2",
+        "7/m",
+        "9/3",
+    ]
     assert checkpoints.steps() == [7]

@@ -124,7 +124,7 @@ def train(ranks, recipe):
     state = "failed"
     try:
         prepared.store()
-        with Display(open(os.devnull, "w"), print, recipe) as display:  # noqa: PTH123, SIM115
+        with Display(open(os.devnull, "w"), print, recipe) as display:  # noqa: PTH123
             supervisor = Supervisor(prepared, fixed, keeper, display, lambda: False)
             supervisor.new_attempt = GlooAttempt
             state = supervisor.run()

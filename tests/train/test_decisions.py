@@ -64,7 +64,9 @@ def test_a_layout_never_needs_more_than_there_is(recipe, seed):
     if layout := fit(asked, device, room):
         assert layout.actors + (layout.workers if device == "cpu" else 0) <= room.cpus
         assert device == "cpu" or layout.workers <= room.gpus
-        assert (layout.precision, layout.compile) == (("bf16", True) if room.gpus else ("fp32", False))
+        assert (layout.precision, layout.compile) == (
+            ("bf16", True) if room.gpus else ("fp32", False)
+        )
     else:
         with pytest.raises(UserError, match="the cluster can hold"):
             refuse_too_large(asked, device, room)

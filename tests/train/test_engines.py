@@ -124,7 +124,9 @@ def test_muon_with_clipping_follows_its_reference(train, recipe, workers, zero):
 
 
 @pytest.mark.parametrize(("workers", "zero", "micro"), [(1, 0, 4), (1, 1, 1), (2, 2, 1), (3, 3, 2)])
-def test_short_and_long_replies_weigh_by_their_tokens(train, recipe, tmp_path, workers, zero, micro):
+def test_short_and_long_replies_weigh_by_their_tokens(
+    train, recipe, tmp_path, workers, zero, micro
+):
     def chat(reply):
         turns = [{"role": "user", "content": "x" * (52 - len(reply))}]
         return json.dumps({"messages": [*turns, {"role": "assistant", "content": reply}]}) + "\n"
@@ -145,7 +147,9 @@ def test_held_out_loss_scores_each_token_once(train, recipe, workers, zero):
     model = assert_follows_plain_loop(run, recipe(**keys))
     (heldout,) = heldout_rows(stream_of(recipe(**keys)))
     assert [s["step"] for s in run.metrics() if "eval_loss" in s] == [5, 10, 12]
-    assert column(run, "eval_loss")[-1] == pytest.approx(mean_loss(model, heldout.rows).item(), 1e-5)
+    assert column(run, "eval_loss")[-1] == pytest.approx(
+        mean_loss(model, heldout.rows).item(), 1e-5
+    )
 
 
 @pytest.mark.parametrize("zero", STAGES)

@@ -100,7 +100,11 @@ def test_evaluation_and_samples_change_no_later_loss(train, tmp_path, zero):
     extras |= {"eval.every": 5, "sample": {"every": 4, "prompts": ["the ", "a"], "max_tokens": 5}}
     run = train(**keys, **extras)
     samples = [record for record in run.journal.history() if record["kind"] == "sample"]
-    assert [(record["step"], len(record["samples"])) for record in samples] == [(4, 2), (8, 2), (12, 2)]
+    assert [(record["step"], len(record["samples"])) for record in samples] == [
+        (4, 2),
+        (8, 2),
+        (12, 2),
+    ]
     assert_same_run(run, train(**keys, name="quiet"))
 
 

@@ -89,7 +89,7 @@ class Scribe(threading.Thread):
         self._journal = JournalWriter(self._run.storage, self._attempt)
         for step in checkpoints.steps():
             if step > self._attempt.step:  # damaged, or undone by a rollback
-                checkpoints.remove(step)
+                checkpoints.withdraw(step)
                 continue
             try:
                 self._good[step] = replace(checkpoints.open(step).manifest, files=[], state={})

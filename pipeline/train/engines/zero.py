@@ -27,6 +27,8 @@ def import_deepspeed(device: str) -> Any:
     finally:
         if hidden:
             del sys.modules["mlflow"]
+    # It would also load all of Inductor, for its own Muon.
+    deepspeed.runtime.compiler.compile = lambda: deepspeed.runtime.compiler.dummy_decorator
     if device == "cpu":
         # It asks for fp16 instructions, but torch computes in fp16 on any CPU.
         deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
