@@ -91,6 +91,11 @@ def test_a_table_of_one_column_keeps_its_commas(tmp_path):
     assert read_back(path)[0] == ['a "b", c', "well, then; so"]
 
 
+def test_a_space_after_each_comma_is_not_text(tmp_path):
+    path = write(tmp_path / "a.csv", 'id, text\n1, plain\n2, " a, b"\n')
+    assert read_back(path)[0] == [" a, b", "plain"]
+
+
 def test_quotes_can_be_plain_text(tmp_path):
     path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Hm," he said\n')
     assert read_back({"path": path, "quoted": False})[0] == ['"Hm," he said']

@@ -66,6 +66,13 @@ def test_a_megabyte_of_white_space(gpt2, smol, blank):
     assert gpt2.decode(ids) == smol.decode(smol.encode(text)) == text
 
 
+def test_characters_that_versions_of_unicode_disagree_about(gpt2, tiktoken_gpt2):
+    """Among these are letters that Unicode 17 added."""
+    for point in (*range(0x860, 0x8A0), *range(0x10940, 0x10960), 0x33479):
+        text = f"The {chr(point)}'s here, {chr(point)}... ({chr(point)})."
+        assert gpt2.encode(text).tolist() == tiktoken_gpt2.encode_ordinary(text)
+
+
 def exact(text):
     return np.frombuffer(text, np.uint8).astype(np.int32)
 

@@ -92,11 +92,11 @@ def test_ranks_get_the_serial_stream_through_the_death_of_an_actor_and_the_reade
 
 def test_all_ranks_end_together_on_a_partial_batch_after_a_resume(start, tmp_path):
     path = save(tmp_path, "a.jsonl.gz", texts(300))
-    spec = spec_for(path, epochs=2, block_bytes=4000, batch=4, mask_documents=True)
+    spec = spec_for(path, epochs=2, block_bytes=4000, batch=5, mask_documents=True)
     whole = take(spec)
-    assert whole[-1].size < 4
-    handle = start(spec, whole[99].cursor, world=5)
-    for expected, *shares in zip(whole[100:], *(deal(handle, r) for r in range(5)), strict=True):
+    assert whole[-1].size < 5
+    handle = start(spec, whole[99].cursor, world=6)
+    for expected, *shares in zip(whole[100:], *(deal(handle, r) for r in range(6)), strict=True):
         assert_is_dealt(expected, shares)
 
     os.kill(data_actor_pids(handle)["dealer"][0], signal.SIGKILL)

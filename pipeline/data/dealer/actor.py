@@ -1,6 +1,7 @@
 """The dealer: mixes in a thread, and keeps each step until every rank has fetched it."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import sys
@@ -20,7 +21,8 @@ from pipeline.data.rows import Cells
 _RANK_CELLS_A_CALL = 1 << 18
 _MOST_CELLS_A_CALL = 1 << 25  # over all ranks; twice this is held
 _MOST_STEPS_A_CALL = 128
-_GATHER_SECONDS = 0.02
+# When data is scarce, a call waits this long, times the ranks, for more steps to take with it.
+_GATHER_SECONDS = 0.005
 
 Reply = tuple[Cells, list[int], list[bytes]]
 
@@ -49,7 +51,7 @@ class Dealer:
         self._oldest = self._next = cursor_step(cursor) + 1
         self._wanted = [self._oldest] * world
         self._ending: Exception | bool = False
-        self._changed = asyncio.Event()
+        self._awaited: dict[int, asyncio.Event] = {}  # by step
         self._room = threading.Semaphore(2 * self._steps_a_call + 2)
         me = ray.get_runtime_context().current_actor
         self._supply = PoolSupply(self._spec, cursor, actors, me)
@@ -70,12 +72,20 @@ class Dealer:
 
     def _add(self, cells: Cells, facts: bytes) -> None:
         self._steps[self._next] = cells, facts
+        if awaited := self._awaited.pop(self._next, None):
+            awaited.set()
         self._next += 1
-        self._changed.set()
 
     def _end(self, ending: Exception | bool) -> None:
         self._ending = ending
-        self._changed.set()
+        for awaited in self._awaited.values():
+            awaited.set()
+
+    async def _until(self, step: int, seconds: float | None = None) -> None:
+        if step >= self._next and not self._ending:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._awaited.setdefault(step, asyncio.Event()).wait()
 
     async def fetch(self, rank: int, step: int) -> Reply | Exception:
         """A rank's rows of the steps that are ready, from `step` on."""
@@ -83,11 +93,8 @@ class Dealer:
             return RuntimeError(
                 f"Rank {rank} has had step {step}. Start a dealer for each attempt."
             )
-        while step >= self._next and not self._ending:
-            self._changed.clear()
-            await self._changed.wait()
-        if step + self._steps_a_call > self._next and not self._ending:
-            await asyncio.sleep(_GATHER_SECONDS)
+        await self._until(step)
+        await self._until(step + self._steps_a_call - 1, _GATHER_SECONDS * len(self._wanted))
         if step >= self._next and isinstance(self._ending, Exception):
             return self._ending
         end = min(self._next, step + self._steps_a_call)

@@ -20,6 +20,7 @@ from pipeline.data.spec import StreamSpec
 from pipeline.data.walk import RawBlock
 
 _CAREFUL_BLOCKS = 16
+_LARGE_ARRAY = 1 << 16
 
 
 def run_dataset(
@@ -61,14 +62,27 @@ def _configure(context: ray.data.DataContext) -> None:
 
 
 def _wrap(value: Any) -> pa.Table:
-    pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    offsets = pa.array([0, len(pickled)], pa.int64()).buffers()[1]
-    buffers = [None, offsets, pa.py_buffer(pickled)]
-    return pa.table({"block": pa.Array.from_buffers(pa.large_binary(), 1, buffers)})
+    """One row. A large array rides beside the pickle, so that it is read without a copy."""
+    beside: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if beside or buffer.raw().nbytes < _LARGE_ARRAY:
+            return True
+        beside.append(buffer.raw())
+        return False
+
+    pickled = pickle.dumps(value, 5, buffer_callback=stays_inside)
+    return pa.table({"pickle": _cell(pickled), "array": _cell(beside[0] if beside else b"")})
+
+
+def _cell(data: bytes | memoryview) -> pa.Array:
+    offsets = pa.array([0, len(data)], pa.int64()).buffers()[1]
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
 
 
 def _unwrap(table: pa.Table) -> list[Any]:
-    return [pickle.loads(cell.as_buffer()) for cell in table["block"]] if len(table) else []
+    rows = zip(table["pickle"], table["array"], strict=True) if len(table) else ()
+    return [pickle.loads(body.as_buffer(), buffers=[array.as_buffer()]) for body, array in rows]
 
 
 def _join(dealer: Any, role: str) -> StreamSpec:

@@ -74,7 +74,11 @@ def _records(reading: Reading, lines: _Lines) -> Iterator[Record]:
     if columns is None:
         raise UserError(f"{reading.file}, line {lines.count}: {no_such_column(source, header)}.")
     places = {part: header.index(name) for part, name in columns.items()}
-    rows = csv.reader(rest, strict=True, **dialect)
+    # A header typed as "id, text" says that the space belongs to the delimiter.
+    is_spaced = len(header) > 1 and first.rstrip("\r\n") == f"{dialect['delimiter']} ".join(
+        name.strip() for name in first.split(dialect["delimiter"])
+    )
+    rows = csv.reader(rest, strict=True, skipinitialspace=is_spaced, **dialect)
     while True:
         lines.start_record()
         try:

@@ -1,15 +1,21 @@
 """Faster back ends, each used only while it agrees with the tokenizer's own library."""
 
 import logging
+import os
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.data.tokenizers.base import Ids
 
 log = logging.getLogger(__name__)
 
 Encode = Callable[[bytes], Ids]
+
+REFERENCE_ONLY = "HEADRACE_REFERENCE_TOKENIZER"
+"""Set to 1, this variable turns the faster back ends off."""
 
 # Places where BPE implementations are known to part ways.
 _PROBES = (
@@ -26,6 +32,12 @@ _PROBES = (
     " ",
     "x",
 )
+# Libraries are built on different versions of Unicode, so what one takes for a letter another may
+# take for a symbol. Each character is therefore tried in these settings when it is first met.
+_SETTINGS = "a{0}'s A{0}B {0}1234 1{0}2 .{0}.  {0}\n\n{0} "
+_UNTRIED, _AGREED, _DISPUTED = 0, 1, 2
+_TRIED_AT_ONCE = 64
+_ASCII = bytes(range(128))
 _SPOT_CHECK_BYTES = 512
 _SPOT_CHECK_EVERY = 1_000_000
 # The back ends remember every word they see. Starting them afresh now and then bounds that.
@@ -42,9 +54,10 @@ class CheckedEncoder:
         special_tokens: Sequence[str],
     ) -> None:
         self._reference = reference
-        self._candidates = dict(backends)
+        self._candidates = {} if os.environ.get(REFERENCE_ONLY) == "1" else dict(backends)
         typed = "a " + " b".join([*special_tokens[:20], *special_tokens[-20:]])
         self._probes = [probe.encode() for probe in (*_PROBES, typed)]
+        self._verdicts: dict[str, NDArray[np.uint8]] = {}  # for each back end, by code point
         self._choose()
 
     def _choose(self) -> None:
@@ -74,7 +87,37 @@ class CheckedEncoder:
     def __call__(self, texts: Sequence[bytes]) -> list[Ids]:
         if texts and self.backend != "reference":
             self._look_after_backend(texts)
-        return [self._attempt(self._encode, text) for text in texts]
+        return [self._checked(text) for text in texts]
+
+    def _checked(self, text: bytes) -> Ids:
+        if self.backend == "reference" or self._has_disputed_character(text):
+            return self._reference(text)
+        return self._attempt(self._encode, text)
+
+    def _has_disputed_character(self, text: bytes) -> bool:
+        if text.isascii():
+            return False
+        if self.backend not in self._verdicts:
+            self._verdicts[self.backend] = np.zeros(sys.maxunicode + 1, np.uint8)
+        verdicts = self._verdicts[self.backend]
+        points = np.frombuffer(text.translate(None, _ASCII).decode().encode("utf-32-le"), "<u4")
+        found = verdicts[points]
+        if found.min() == _UNTRIED:
+            untried = np.unique(points[found == _UNTRIED]).tolist()
+            for start in range(0, len(untried), _TRIED_AT_ONCE):
+                some = untried[start : start + _TRIED_AT_ONCE]
+                verdicts[some] = self._judge(some)
+            found = verdicts[points]
+        return bool(found.max() == _DISPUTED)
+
+    def _judge(self, points: list[int]) -> list[int]:
+        probe = "".join(_SETTINGS.format(chr(point)) for point in points).encode()
+        try:
+            if np.array_equal(self._encode(probe), self._reference(probe)):
+                return [_AGREED] * len(points)
+        except BaseException as error:
+            _pass_on_interrupts(error)
+        return [self._judge([p])[0] for p in points] if len(points) > 1 else [_DISPUTED]
 
     def _look_after_backend(self, texts: Sequence[bytes]) -> None:
         if self._since_built > _REBUILD_EVERY:
@@ -85,7 +128,7 @@ class CheckedEncoder:
         if self._since_checked > _SPOT_CHECK_EVERY:
             self._since_checked = 0
             sample = texts[0][:_SPOT_CHECK_BYTES].decode(errors="ignore").encode()
-            if not self._agrees(self._encode, sample):
+            if not np.array_equal(self._checked(sample), self._reference(sample)):
                 log.warning("%s disagrees with the tokenizer on %r; not used", self.backend, sample)
                 del self._candidates[self.backend]
                 self._choose()

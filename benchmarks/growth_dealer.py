@@ -1,0 +1,81 @@
+"""The dealer under load, on a local Ray cluster.
+
+python -m benchmarks.growth_dealer ranks FOLDER_OF_TXT_FILES...     its rate with many ranks
+python -m benchmarks.growth_dealer archive FOLDER_OF_TXT_FILES...   memory on a 2 GB .jsonl.zst
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import ray
+import zstandard
+
+from benchmarks._corpus import (
+    BATCH,
+    SEQ_LEN,
+    as_jsonl,
+    cpu_seconds,
+    cpu_seconds_since,
+    local_ray,
+    read_texts,
+    spec_for,
+)
+from benchmarks.growth import peak_megabytes, write_corpus
+from pipeline.data.dealer import DealerHandle, data_actor_pids, deal, start_dealer, stop_dealer
+
+_WARM_STEPS, _STEPS = 20, 600
+_ARCHIVE_BYTES = 2 * 10**9
+
+
+def fetch_until(handle: DealerHandle, steps: list[int], last: int) -> None:
+    """Simulated ranks. Each keeps a call in flight, as `deal` does, and drops the rows."""
+    calls = {handle.actor.fetch.remote(rank, step): rank for rank, step in enumerate(steps)}
+    while calls:
+        ready, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0.02)
+        for call, (_, counts, _) in zip(ready, ray.get(ready), strict=True):
+            rank = calls.pop(call)
+            steps[rank] += len(counts)
+            if steps[rank] <= last:
+                calls[handle.actor.fetch.remote(rank, steps[rank])] = rank
+
+
+def ranks(texts: list[str], folder: Path) -> None:
+    write_corpus(path := folder / "corpus.jsonl", texts, 1)
+    spec = spec_for([{"path": str(path)}])
+    for world in (8, 256):
+        handle = start_dealer(spec, None, world=world, actors=1, environment={})
+        steps = [1] * world
+        fetch_until(handle, steps, _WARM_STEPS)
+        dealer = data_actor_pids(handle)["dealer"]
+        before, first = cpu_seconds(dealer), min(steps)
+        fetch_until(handle, steps, first + _STEPS)
+        rate = (min(steps) - first) * BATCH * SEQ_LEN / cpu_seconds_since(before, dealer)
+        print(f"{world} ranks: {rate / 1e6:.1f}M tokens per CPU-second of the dealer's process")
+        stop_dealer(handle)
+
+
+def archive(texts: list[str], folder: Path) -> None:
+    copies = -(-_ARCHIVE_BYTES // len(zstandard.compress(as_jsonl(texts))))
+    write_corpus(path := folder / "corpus.jsonl.zst", texts, copies)
+    spec = spec_for([{"path": str(path)}], epochs=1)
+    handle = start_dealer(spec, None, world=1, actors=2, environment={})
+    tokens = sum(batch.targets for batch in deal(handle, 0))
+    print(f"{path.stat().st_size / 1e9:.2f} GB stored, {tokens / 1e9:.2f}B tokens")
+    for role, pids in data_actor_pids(handle).items():
+        print(f"{role}: peak {max(map(peak_megabytes, pids)):.0f} MB resident")
+    stop_dealer(handle)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["ranks", "archive"])
+    parser.add_argument("folders", type=Path, nargs="+")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, local_ray():
+        measure = ranks if arguments.what == "ranks" else archive
+        measure(read_texts(arguments.folders), Path(folder))
+
+
+if __name__ == "__main__":
+    main()
