@@ -7,14 +7,14 @@ PYTEST := $(BIN)/python -m pytest
 # A run starts a dozen Python processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-faults test-k8s test-xla chaos docs constraints
+.PHONY: install demo lint test test-faults test-deploy test-k8s test-xla chaos docs constraints
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11+")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,tasks]' \
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,server,tasks]' \
 		--config-settings editable_mode=compat
 	touch $@
 
@@ -36,6 +36,9 @@ test-faults: install .tools/minio
 
 chaos: install
 	$(PYTEST) -s tests/chaos
+
+test-deploy: install .tools/minio
+	$(PYTEST) tests/deploy
 
 test-k8s: install .tools/minio .tools/k8s
 	$(PYTEST) tests/k8s

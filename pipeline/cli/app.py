@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -17,7 +17,7 @@ from pipeline.version import VERSION
 app = typer.Typer(
     name="headrace", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.command,
     "plan": plan.command,
     "inspect": inspect.command,
@@ -29,7 +29,8 @@ for name, command in {
     "export": export.command,
     "ui": ui.command,
     "recipes": recipes.command,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(command)
 
 

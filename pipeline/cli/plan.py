@@ -41,17 +41,18 @@ def command(
 
 
 def _lines(plan: dict[str, Any]) -> Iterator[str]:
+    from pipeline.tracking.progress import duration, short
     from pipeline.train.layout import Layout
 
     yield from plan["notices"]
     start = "new" if plan["continues_from"] is None else f"continues from {plan['continues_from']}"
     yield f"Run         {plan['run']} ({start})"
-    yield f"Model       {plan['arch']}, {_short(plan['parameters'])} parameters"
-    yield f"Length      {plan['steps']:,} steps, {_short(plan['tokens'])} tokens"
+    yield f"Model       {plan['arch']}, {short(plan['parameters'])} parameters"
+    yield f"Length      {plan['steps']:,} steps, {short(plan['tokens'])} tokens"
     for source in plan["sources"]:
         size = "endless"
         if source["tokens"]:
-            size = f"about {_short(source['tokens'])} tokens, {source['epochs']:,.2f} epochs"
+            size = f"about {short(source['tokens'])} tokens, {source['epochs']:,.2f} epochs"
         yield f"Source      {source['name']}: {source['share']:.0%} of the run; {size}"
     yield f"Cluster     {plan['cluster']}: {Layout(**plan['layout'])}"
     yield f"Actors      {plan['actors_needed']} will keep the workers fed"
@@ -66,8 +67,6 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
         yield f"{need['zero']:6}{need['micro_batch']:13}{figures}{verdict}"
     yield f"\n{_advice(plan)}"
     if measured := plan.get("probe"):
-        from pipeline.tracking.progress import duration
-
         peak = measured["gpu_memory_gb"]
         yield (
             f"Measured: {measured['tokens_per_s']:,.0f} tokens a second, "
@@ -90,10 +89,3 @@ def _advice(plan: dict[str, Any]) -> str:
     actors = plan["actors_needed"]
     more = f", and data.actors={actors}" if actors > plan["layout"]["actors"] else ""
     return f"Recommended: cluster.zero={zero} ({reason}){more}."
-
-
-def _short(count: float) -> str:
-    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= size:
-            return f"{count / size:.4g}{suffix}"
-    return f"{count:.0f}"

@@ -149,7 +149,7 @@ class Journal:
         attempt = by_id[max(by_id)] if by_id else None
         while attempt:
             chain.append((attempt, end))
-            attempt, end = by_id.get(attempt.parent or ""), attempt.step
+            end, attempt = attempt.step, by_id.get(attempt.parent or "")
         return chain[::-1]
 
     def _segments(self) -> dict[str, list[_Segment]]:

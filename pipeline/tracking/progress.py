@@ -19,6 +19,13 @@ _STEPS_AVERAGED = 50
 _SAMPLES_SHOWN, _SAMPLE_CHARACTERS = 2, 300
 
 
+def short(count: float) -> str:
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:.4g}{suffix}"
+    return f"{count:.0f}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"

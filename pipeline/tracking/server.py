@@ -51,8 +51,9 @@ def serve(location: str, port: int, say: Callable[[str], None]) -> None:
         raise RunError(f"The MLflow server exited with status {server.returncode}.")
     finally:
         with contextlib.suppress(psutil.Error):
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.terminate()
+            for child in psutil.Process(server.pid).children(recursive=True):
+                child.terminate()
+        server.terminate()
         server.wait()
 
 

@@ -8,8 +8,8 @@ from tests.faults.proxy import Proxy
 from tests.recipes import tiny_recipe
 from tests.train import gloo
 
-STEPS = 400
-"""Over a minute while the file `slow` exists, and a few seconds without it."""
+STEPS = 450
+"""More than the ranks fetch ahead. They take 90 s while the file `slow` exists."""
 RUN = {"train.steps": STEPS, "model.dropout": 0.1, "optim.lr": 1e-3, "checkpoint.every": 10}
 
 

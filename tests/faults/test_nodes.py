@@ -1,9 +1,5 @@
 """Nodes that share nothing but S3, and that come and go."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from pipeline.store.run import RunFolder
@@ -13,12 +9,6 @@ from tests.faults.test_processes import last_saves_before_restarts
 from tests.recipes import tiny_recipe
 from tests.reference import assert_follows_plain_loop
 from tests.services import kill_tree
-
-NEWEST_NODE = """
-import ray
-ray.init()
-print(max((n["NodeManagerAddress"], n["NodeID"]) for n in ray.nodes() if n["Alive"])[1])
-"""
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +43,11 @@ def test_a_run_follows_the_nodes(nodes, tmp_path, bucket):
         kill_tree(second)
         launch.wait_for("Starting ", 2)
         launch.wait_for_a_save()
-        nodes.add_node(2, hidden=private)
+        third = nodes.add_node(2, hidden=private)
         launch.wait_for("There is room for more workers")
         launch.wait_for("Starting ", 3)
         launch.wait_for_a_save()
-        drain(nodes, environment)
+        third.terminate()  # as Kubernetes does to a pod; Ray then drains the node
         launch.wait_for("A node is being drained")
         project.hurry()
         output = launch.ends_with(0)
@@ -70,15 +60,3 @@ def test_a_run_follows_the_nodes(nodes, tmp_path, bucket):
     # Neither the regrouping nor the drain loses a step.
     assert [e["step"] for e in run.journal.events() if e["event"] == "resize"] == restarts[1:]
     assert_follows_plain_loop(run, tiny_recipe(tmp_path, **RUN | {"model.dropout": 0}))
-
-
-def drain(nodes, environment):
-    found = subprocess.check_output(
-        [sys.executable, "-c", NEWEST_NODE], env=os.environ | environment, text=True
-    )
-    done = nodes.ray(
-        *("drain-node", f"--address={nodes.address}", f"--node-id={found.split()[-1]}"),
-        *("--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"),
-        "--deadline-remaining-seconds=120",
-    )
-    assert done.returncode == 0, done.stderr

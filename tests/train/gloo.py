@@ -77,8 +77,10 @@ class Ranks:
 
 
 def _share(batch, rank, world):
-    size = len(batch.rows)
-    return replace(batch, rows=batch.rows[size * rank // world : size * (rank + 1) // world])
+    """As the dealer shares them, since dropout depends on which rank has a row."""
+    each, extra = divmod(len(batch.rows), world)
+    start = rank * each + min(rank, extra)
+    return replace(batch, rows=batch.rows[start : start + each + (rank < extra)])
 
 
 def _work(rank, job, stream):

@@ -63,7 +63,8 @@ def spiky(tmp_path, recipe):
         batches = itertools.islice(Stream(stream_of(recipe(**keys))), 40)
         steps = [batch.step for batch in batches if (batch.rows.tokens == ord("#")).any()]
         if len(steps) == 1 and 14 <= steps[0] <= 24:
-            return keys, steps[0]
+            break
+    return keys, steps[0]
 
 
 @pytest.mark.parametrize("zero", STAGES)

@@ -9,7 +9,7 @@ from pipeline.secrets import redact
 from pipeline.store.lease import Launch, Lease, wait_out
 from pipeline.store.run import RunFolder
 from pipeline.tracking.companion import Companion
-from pipeline.tracking.progress import Display
+from pipeline.tracking.progress import Display, short
 from pipeline.train.driver.chatter import Chatter
 from pipeline.train.driver.cluster import Cluster, configure_ray
 from pipeline.train.driver.keeper import Keeper
@@ -71,7 +71,7 @@ def _supervise(
     state, problem, companion = "failed", None, None
     try:
         prepared.store()
-        size = f"{prepared.info.parameters / 1e6:,.1f}M parameters"
+        size = f"{short(prepared.info.parameters)} parameters"
         display.say(f"{run.url}: {prepared.spec.arch}, {size}, {recipe.total_steps:,} steps.")
         for notice in prepared.notices:
             display.say(notice)

@@ -137,7 +137,8 @@ class Scribe(threading.Thread):
         self._show(record)
 
     def _persist(self, action: Callable[[], Any]) -> None:
-        began, errors = time.monotonic(), []
+        began = time.monotonic()
+        errors: list[StorageError] = []
 
         def on_error(error: StorageError) -> None:
             if not errors:

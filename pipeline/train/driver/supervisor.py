@@ -93,7 +93,7 @@ class Supervisor:
     def _attempt(self, job: Job, start: Checkpoint | None) -> tuple[Ending, int]:
         where = f"after step {job.step}" if job.step else "from the first step"
         self._display.say(f"Starting {where} on {job.layout}.")
-        self._scribe, early = None, []
+        early: list[Record] = []
 
         def receive(message: Record) -> None:
             if message["kind"] == "ready":
@@ -127,7 +127,8 @@ class Supervisor:
         self, job: Job, start: Checkpoint | None, micro_batch: int, attempt: Attempt
     ) -> None:
         layout = {**asdict(job.layout), "micro_batch": micro_batch}
-        entry = journal.Attempt(job.attempt, job.step, start and start.manifest.attempt, layout)
+        saved_by = start.manifest.attempt if start else None
+        entry = journal.Attempt(job.attempt, job.step, saved_by, layout)
         self._scribe = Scribe(
             self._run, self._keeper.lease, self._recipe, entry, self._display.show
         )

@@ -53,5 +53,5 @@ def _compile(model: LanguageModel) -> None:
     torch._dynamo.config.recompile_limit = _SHAPES_TO_COMPILE
     for block in model.blocks:
         # The method and not the module, which leaves ZeRO-3's hooks outside the graph.
-        block.forward = torch.compile(block.forward, dynamic=False)  # type: ignore[method-assign]
+        block.forward = torch.compile(block.forward, dynamic=False)
     model.compile_loss()

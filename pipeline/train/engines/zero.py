@@ -41,7 +41,7 @@ def _settings(recipe: Recipe, model: LanguageModel, dtype: torch.dtype, gpu: boo
     cluster = recipe.cluster
     sizes = [(parameter.numel(), parameter.ndim) for parameter in model.parameters()]
     bucket = min(sum(size for size, _ in sizes), BUCKET_ELEMENTS)
-    zero = {
+    zero: dict[str, Any] = {
         "stage": cluster.zero,
         "overlap_comm": gpu and cluster.zero >= 2,
         "reduce_bucket_size": bucket,

@@ -117,11 +117,9 @@ def _sources(prepared: Prepared) -> list[dict[str, Any]]:
     used, total = [0.0] * len(estimates), recipe.total_steps
     starts = sorted({1, *(m.step for m in recipe.data.mixtures if m.step <= total)})
     for first, following in zip(starts, [*starts[1:], total + 1], strict=True):
-        weights, tokens = (
-            recipe.data.weights_at(first),
-            tokens_between(recipe, first - 1, following - 1),
-        )
-        used = [u + tokens * w / sum(weights) for u, w in zip(used, weights, strict=True)]
+        weights = recipe.data.weights_at(first)
+        span = tokens_between(recipe, first - 1, following - 1)
+        used = [u + span * w / sum(weights) for u, w in zip(used, weights, strict=True)]
     sources = []
     for summary, estimate, tokens in zip(prepared.inputs.summary(), estimates, used, strict=True):
         epochs = tokens / estimate["tokens"] if estimate["tokens"] else None

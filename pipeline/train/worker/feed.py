@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from pipeline.data.rows import Batch, Rows
-from pipeline.errors import RunError
+from pipeline.errors import UserError
 from pipeline.train.engines.base import MicroBatch
 from pipeline.train.job import Job
-from pipeline.train.worker.link import WAITING_FOR_DATA, Link
+from pipeline.train.worker.link import WAITING_FOR_DATA, DataLostError, Link
 
 _STEPS_AHEAD = 2
 
@@ -70,8 +70,9 @@ class Feed:
             for batch in batches:
                 count = -(-self._job.recipe.rows_at(batch.step) // self._job.layout.workers)
                 self._ready.put(Work(batch, micro_batches(batch.rows, count, self._limit, pin)))
-        except RunError as error:  # a corpus that is out of reach is worth another attempt
-            self._error = ConnectionError(str(error))
-        except Exception as error:
+        except UserError as error:
             self._error = error
+        except Exception as error:  # a dead dealer, or a corpus out of reach
+            self._error = DataLostError(str(error).strip().partition("\n")[0])
+            self._error.__cause__ = error
         self._ready.put(None)

@@ -19,6 +19,10 @@ WAITING_FOR_STORAGE = "storage"
 _BUGS = (AssertionError, AttributeError, ImportError, LookupError, NameError, TypeError, ValueError)
 
 
+class DataLostError(Exception):
+    """The data stopped coming, and another attempt may get it."""
+
+
 class Link:
     """Nothing here blocks, and any thread may call it. Another thread carries the messages."""
 
@@ -65,6 +69,8 @@ def _diagnose(error: BaseException) -> tuple[str, str]:
         return "damaged", str(error)
     if isinstance(error, UserError | ModelError):
         return "mistake", str(error)
+    if isinstance(error, DataLostError):
+        return "crash", f"The data stage failed: {error}"
     if isinstance(error, RunError):
         return "fatal", str(error)
     text = f"{type(error).__name__}: {str(error).strip()[:500]}"

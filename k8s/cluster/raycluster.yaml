@@ -1,0 +1,5 @@
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: headrace
+spec: {}

@@ -1,0 +1,48 @@
+import pytest
+
+from pipeline.store.journal import Attempt, JournalWriter
+from pipeline.store.lease import Lease
+from pipeline.train.driver.preflight import open_run, prepare
+from pipeline.train.driver.scribe import event
+from tests.recipes import tiny_recipe
+
+HOSTILE = '<script>top.pwned = window.pwned = 1</script><img src=x onerror="window.pwned = 1">'
+
+
+def step(number, loss):
+    figures = {"loss": loss, "lr": 0.1, "grad_norm": 1.0, "tokens": 80 * number}
+    return (
+        {"kind": "step", "step": number, "time": 1e9 + number, "step_s": 1.0}
+        | figures
+        | {"data_wait_s": 0.25}
+    )
+
+
+class Written:
+    """A run whose journal the test writes."""
+
+    def __init__(self, folder):
+        recipe = tiny_recipe(
+            folder, **{"data.sources.0.name": "a, <b>@[c]", "mlflow.enabled": True}
+        )
+        self.prepared = prepare(recipe, *open_run(recipe))
+        self.prepared.store()
+        self.run, self.lease = self.prepared.run, Lease.acquire(self.prepared.run.storage)
+        self._attempts = 0
+
+    def attempt(self, after, last, *records):
+        self._attempts += 1
+        parent = f"{self._attempts - 1}" if after else None
+        writer = JournalWriter(self.run.storage, Attempt(f"{self._attempts}", after, parent))
+        writer.append(event(after, "resume" if after else "start", f"After {after}. {HOSTILE}"))
+        for record in [
+            *(step(n, self._attempts / n) for n in range(after + 1, last + 1)),
+            *records,
+        ]:
+            writer.append(record)
+        writer.flush()
+
+
+@pytest.fixture
+def written(tmp_path):
+    return Written(tmp_path)
