@@ -28,8 +28,8 @@ def unsupported(device: torch.device | str) -> str | None:
     return f"fp8 needs an NVIDIA Ada, Hopper or newer GPU, and {found}. Use bf16."
 
 
-def use_fp8(model: LanguageModel) -> None:
-    """Call it before compiling. The weights, the head, evaluation and samples stay as they are."""
+def fp8_layers(model: LanguageModel) -> list[nn.Linear]:
+    """Those that gain from fp8. A model without any is refused."""
     layers = [
         layer
         for layer in model.blocks.modules()
@@ -45,6 +45,12 @@ def use_fp8(model: LanguageModel) -> None:
             f"train.precision: fp8 needs linear layers whose sizes are multiples of {float8.TILE} "
             f"and at least {_SMALLEST_SIDE}, and this model's blocks have none. Use bf16."
         )
+    return layers
+
+
+def use_fp8(model: LanguageModel) -> None:
+    """Call it before compiling. The weights, the head, evaluation and samples stay as they are."""
+    layers = fp8_layers(model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if is_trusted("fp8", linear_trial, _TOLERANCE, float8.linear, device, torch.bfloat16):
         for layer in layers:

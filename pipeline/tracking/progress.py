@@ -94,8 +94,8 @@ class Display(logging.Handler):
             (self.log if self._bar else self.say)(f"Saved step {step}.")
         elif kind == "sample":
             for sample in record["samples"][:_SAMPLES_SHOWN]:
-                text = (sample["prompt"] + sample["text"])[:_SAMPLE_CHARACTERS]
-                self.say(f"step {step}  sample {text!r}")
+                prompt, text = (sample[key][:_SAMPLE_CHARACTERS] for key in ("prompt", "text"))
+                self.say(f"step {step}  sample {prompt!r} -> {text!r}")
 
     def _show_step(self, record: Record) -> None:
         if len(self._recent) == 1 and self._recent[0]["step_s"] > 2 * record["step_s"]:

@@ -41,7 +41,7 @@ def test_the_demo_runs(no_cluster, repository, tmp_path, origin):
         run(*pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", repository)
         (package,) = tmp_path.glob("headrace-*.whl")
     run(*pip, f"--python={python}", "install", "--no-deps", package)
-    # The dependencies are borrowed. Their .pth files, one of which names the checkout, are not read.
+    # The dependencies are borrowed, but not their .pth files, one of which names the checkout.
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     options = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}

@@ -157,6 +157,10 @@ def _checked_spec(recipe: Recipe, stored: dict[str, Any]) -> "ModelSpec":
     model = build_skeleton(spec)
     if frozen := [name for name, p in model.named_parameters() if not p.requires_grad]:
         raise UserError(f"model.arch: {frozen[0]} is frozen. Register it as a buffer instead.")
+    if recipe.train.precision == "fp8":
+        from models.fp8 import fp8_layers
+
+        fp8_layers(model)
     if recipe.optim.name == "muon" and not model.block_matrices():
         raise UserError(f"optim.name: muon needs nn.Linear layers, and {spec.arch} has none.")
     return spec

@@ -170,7 +170,9 @@ class Supervisor:
                 f"The loss spiked at step {spike}, after {len(earlier)} rollbacks "
                 "(guard.max_rollbacks). Branch from a checkpoint with a lower optim.lr."
             )
-        first = max(spike - guard.lookback, parent["step"] + 1 if parent else 1)
+        # No further back than the last rollback: older checkpoints may be gone.
+        floor = earlier[-1]["first"] if earlier else parent["step"] + 1 if parent else 1
+        first = min(spike, max(spike - guard.lookback, floor))
         self._persist(self._keeper.lease.check)
         self._persist(lambda: self._run.set_rollbacks([*earlier, {"first": first, "last": spike}]))
         text = f"The loss spiked at step {spike}. Rolling back, without batches {first} to {spike}."

@@ -86,5 +86,7 @@ def _state(model: LanguageModel, recipe: Recipe, layout: Layout, zero: int) -> i
     if zero == 1:
         return shares + 2 * weight * count + (gradient * count if gradient != weight else 0)
     if zero == 2:
-        return shares + weight * count + 2 * gradient * bucket
-    return shares + weight * (count // ranks + min(count, _GATHERED_ELEMENTS)) + gradient * bucket
+        buckets = 2 if layout.device == "cuda" else 1  # one is sent while the other fills
+        return shares + weight * count + buckets * gradient * bucket
+    gathered = min(count, _GATHERED_ELEMENTS) if ranks > 1 else 0
+    return shares + weight * (count // ranks + gathered) + gradient * bucket

@@ -8,7 +8,9 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -57,6 +59,8 @@ def _train(orders: Orders, rank: int, link: Link) -> None:
     from pipeline.train.worker.loop import Loop
 
     job = ray.get(orders.job)
+    if rank == 0:
+        _report_own_warnings(link, job.step)
     batches = deal(orders.dealer, rank)
     torch.set_num_threads(_threads(job.recipe.cluster.threads))
     device = get_device() if job.layout.device == "cuda" else torch.device("cpu")
@@ -66,6 +70,19 @@ def _train(orders: Orders, rank: int, link: Link) -> None:
     gc.freeze()  # a full collection on one rank would hold up all the others
     gc.enable()
     Loop(engine, job, batches, link).run()
+
+
+def _report_own_warnings(link: Link, step: int) -> None:
+    """A kernel that falls back says so in a warning, which the log alone would bury."""
+    show, root = warnings.showwarning, Path(__file__).parents[3]
+    own = (str(root / "models"), str(root / "pipeline"))
+
+    def report(message: Any, category: Any, filename: str, *rest: Any) -> None:
+        show(message, category, filename, *rest)
+        if category is UserWarning and filename.startswith(own):
+            link.send("event", step=step, time=time.time(), event="warning", text=str(message))
+
+    warnings.showwarning = report  # type: ignore[assignment]
 
 
 def _threads(wanted: int | str) -> int:

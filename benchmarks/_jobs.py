@@ -1,0 +1,69 @@
+"""What the training benchmarks share: whole jobs, run as a user runs them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.parsing import dump_yaml
+from pipeline.config.recipe import Recipe
+from pipeline.store.run import RunFolder
+
+TINY_SHAKESPEARE: dict[str, Any] = {
+    "model": {"arch": "gpt", "layers": 4, "heads": 4, "width": 128},
+    "data": {"tokenizer": "bytes", "seq_len": 64, "sources": [{"builtin": "python-source"}]},
+    "train": {"steps": 2000, "batch_size": 12},
+    "optim": {"lr": 1e-3, "min_lr": 1e-4, "warmup": 100, "betas": [0.9, 0.99]},
+    "cluster": {"device": "cpu"},
+}
+"""nanoGPT's recipe for a CPU."""
+
+
+def start_job(recipe: Recipe) -> tuple["subprocess.Popen[bytes]", RunFolder]:
+    file = Path(recipe.storage, f"{recipe.name}.yaml")
+    file.write_text(dump_yaml(recipe.model_dump(mode="json")))
+    command = [sys.executable, str(Path(__file__).parents[1] / "jobs/pretrain.py"), str(file)]
+    return subprocess.Popen(command, stdout=sys.stderr), RunFolder(str(file.with_suffix("")))
+
+
+def run_job(recipe: Recipe) -> list[dict[str, Any]]:
+    """Each step's metrics, with `seconds` since the command was given."""
+    began = time.time()
+    process, run = start_job(recipe)
+    if process.wait():
+        raise RuntimeError(f"{recipe.name} exited with status {process.returncode}")
+    return [{**step, "seconds": step["time"] - began} for step in run.metrics()]
+
+
+def run_module(module: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Runs a module in a fresh process, and returns the JSON on the last line that it prints."""
+    command = [sys.executable, "-m", module, json.dumps(settings)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def alone() -> dict[str, str]:
+    """The environment of a torch.distributed group of one."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    return {**place, "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+
+
+def join_alone() -> str:
+    """Forms that group, and returns its device."""
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(alone())
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def print_table(head: list[str], rows: list[list[str]]) -> None:
+    for cells in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,1 @@
+"""What Headrace is measured against. Each runs in a process of its own, and prints JSON."""

@@ -1,0 +1,62 @@
+"""Memory over 5,000 steps on two workers, then the time from killing one to the next step."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable
+
+import psutil
+
+from benchmarks._jobs import TINY_SHAKESPEARE, print_table, start_job
+from pipeline.config.load import load_recipe
+from pipeline.store.run import RunFolder
+
+MARKS, KILLS = (500, 2000, 3500, 5000), 3
+PARTS = {"Workers": "ray::RayTrainWorker", "Dealer": "ray::Dealer", "MLflow mirror": "follower"}
+
+
+def members(driver: psutil.Process, title: str) -> list[psutil.Process]:
+    found = []
+    for process in driver.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (title in " ".join(process.cmdline()))
+    return found
+
+
+def step_of(run: RunFolder) -> dict[str, float]:
+    return run.journal.latest("step") or {"step": 0, "time": 0}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        keys = {"name": "job", "storage": folder, "cluster.workers": 2, "train.steps": 10**6}
+        keys |= {"model.layers": 1, "model.width": 32, "checkpoint.every": 100}
+        job, run = start_job(load_recipe(TINY_SHAKESPEARE, keys))
+        driver, memory, recoveries = psutil.Process(job.pid), [], []
+
+        def wait_until(condition: Callable[[], object]) -> None:
+            while not condition():
+                assert job.poll() is None, "the job has ended"
+                time.sleep(1)
+
+        for mark in MARKS:
+            wait_until(lambda: step_of(run)["step"] >= mark)  # noqa: B023
+            groups = [[driver], *(members(driver, title) for title in PARTS.values())]
+            sizes = [" + ".join(f"{p.memory_info().rss / 1e6:.0f}" for p in g) for g in groups]
+            memory.append([str(step_of(run)["step"]), *sizes])
+        for kill in range(1, KILLS + 1):
+            killed = time.time()
+            members(driver, PARTS["Workers"])[-1].kill()
+            wait_until(lambda: len(run.journal.attempts()) > kill)  # noqa: B023
+            start = run.journal.attempts()[-1].step
+            wait_until(lambda: run.checkpoints.steps()[-1] > start)  # noqa: B023
+            first = run.journal.latest("step", start + 1) or {}
+            recoveries.append(f"{first['time'] - killed:.1f}")
+        job.terminate()
+        job.wait()
+    print_table(["Step", "Driver MB", *(f"{part} MB" for part in PARTS)], memory)
+    print(f"Seconds from a killed worker to the next step: {', '.join(recoveries)}")
+
+
+if __name__ == "__main__":
+    main()
