@@ -11,6 +11,7 @@ import importlib.util
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks._corpus import (
     BATCH,
@@ -71,7 +72,7 @@ def headrace(corpus: Path, tokenizer: str, is_fast: bool) -> Result:
     is not touched until the clock runs."""
     opener = corpus.with_name("opener.txt")
     opener.write_text(" a" * (_FILLER_STEPS * BATCH * SEQ_LEN))
-    sources = [{"path": str(opener)}, {"path": str(corpus), "weight": 0}]
+    sources: list[dict[str, Any]] = [{"path": str(opener)}, {"path": str(corpus), "weight": 0}]
     switch = {"step": _FILLER_STEPS + 1, "weights": [0, 1]}
     spec = spec_for(sources, tokenizer, epochs=1, mixtures=[switch])
     environment = {REFERENCE_ONLY: "0" if is_fast else "1"}

@@ -6,13 +6,12 @@ from itertools import count
 from math import fsum
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from pipeline.data.blocks import Block
 from pipeline.data.cursor import Cursor, SourceState
 from pipeline.data.origins import no_tokens
-from pipeline.data.rows import Batch, Cells, Rows
+from pipeline.data.rows import Batch, Cells, Rows, joined
 from pipeline.data.spec import StreamSpec
 from pipeline.data.walk import Place
 
@@ -134,7 +133,7 @@ class Mixer:
             for feed in self._feeds:
                 feed.note_progress()
             self._cursor.step = number
-            cells = np.concatenate([pick.block.cells[pick.start : pick.end] for pick in picks])
+            cells = joined([pick.block.cells[pick.start : pick.end] for pick in picks])
             facts = {
                 "step": number,
                 "size": len(cells),

@@ -16,6 +16,11 @@ OPENS_DOCUMENT = np.uint32(1 << 30)
 TOKEN_BITS = np.uint32((1 << 30) - 1)
 
 
+def joined(parts: list[Cells]) -> Cells:
+    """The rows of all the parts, without a copy if there is only one."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 @dataclass(frozen=True)
 class Rows:
     """Rows of `seq_len + 1` tokens. The first token of a row is context only."""

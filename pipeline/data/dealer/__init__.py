@@ -15,6 +15,7 @@ from typing import Any
 import ray
 
 from pipeline.data.dealer.actor import Dealer, cursor_step
+from pipeline.data.dealer.placement import working_nodes
 from pipeline.data.mixer import batch_of
 from pipeline.data.rows import Batch
 from pipeline.data.spec import StreamSpec
@@ -36,10 +37,11 @@ def start_dealer(
     environment: Mapping[str, str],
 ) -> DealerHandle:
     """Returns at once. The dealer serves one pass of `deal` for each of `world` ranks."""
-    # Pickled, so that nothing in it is imported before the environment is set.
-    actor = ray.remote(num_cpus=0, max_concurrency=world + actors + 100)(Dealer).remote(
-        dict(environment), pickle.dumps(spec), cursor, world, actors
-    )
+    # Every rank, pool actor and the reader may be waiting in a call at once.
+    options = {"max_concurrency": world + actors + 100, "label_selector": working_nodes()}
+    dealer = ray.remote(num_cpus=0, **options)(Dealer)
+    # Pickled once: the dealer hands the same bytes to the reader and the pool.
+    actor = dealer.remote(dict(environment), pickle.dumps(spec), cursor, world, actors)
     return DealerHandle(actor, cursor_step(cursor) + 1, spec.recipe.data.masks_attention)
 
 

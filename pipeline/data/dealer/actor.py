@@ -15,7 +15,7 @@ import ray
 from pipeline.data.cursor import Cursor
 from pipeline.data.dealer.supply import PoolSupply, portable
 from pipeline.data.mixer import Mixer
-from pipeline.data.rows import Cells
+from pipeline.data.rows import Cells, joined
 
 # A call costs the dealer about a millisecond, so one brings a rank many steps if they are ready.
 _RANK_CELLS_A_CALL = 1 << 18
@@ -105,7 +105,7 @@ class Dealer:
             del self._steps[number]
             self._oldest = number + 1
             self._room.release()
-        cells = np.concatenate(shares) if shares else np.empty((0, 0), np.uint32)
+        cells = joined(shares) if shares else np.empty((0, 0), np.uint32)
         return cells, [len(share) for share in shares], [facts for _, facts in steps]
 
     async def join(self, role: str, pid: int) -> tuple[dict[str, str], bytes]:

@@ -15,6 +15,7 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from pipeline.data.cursor import SourceState
+from pipeline.data.dealer.placement import working_nodes
 from pipeline.data.dealer.supply import MOST_TRIES, Result, portable
 from pipeline.data.spec import StreamSpec
 from pipeline.data.walk import RawBlock
@@ -32,7 +33,11 @@ def run_dataset(
     # With a CPU, the read task would be fused into the pool, and one actor would do everything.
     # A retry would start from the first block again, so the dealer handles the task's death.
     dataset = ray.data.read_datasource(
-        RawBlocks(read), override_num_blocks=1, num_cpus=0, ray_remote_args={"max_retries": 0}
+        RawBlocks(read),
+        override_num_blocks=1,
+        num_cpus=0,
+        label_selector=working_nodes(),
+        ray_remote_args={"max_retries": 0},
     ).map_batches(
         TokenizeAndPack,
         fn_constructor_args=(dealer,),
