@@ -8,7 +8,11 @@ MASK = "***"
 
 # Up to the last "@" before the query: secret keys often hold an unescaped "/" or "@".
 # "hf://datasets/name@revision" has no ":" and a "/" before its "@", so it is left alone.
-_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^\s/:@'\"]*:(?!\d+/)[^\s?'\"]*|[^\s/@'\"]+)@")
+# In "host:5000/a@b" the digits are a port, unless what follows the "@" looks like a host too.
+_USER_AND_PASSWORD = re.compile(
+    r"(?<=://)(?:[^\s/:@'\"]*:(?!\d+/)[^\s?\"]*@"
+    r"|[^\s/:@'\"]*:\d+/[^\s/?]*@(?=[\w.-]+[:/])|[^\s/@'\"]+@)"
+)
 _SECRET_PARAMETER = re.compile(
     r"(?i)([?&;][\w.-]*(?:token|secret|password|pwd|signature|credential|sig|key|keyid|auth)=)"
     r"[^&\s'\"]+"

@@ -59,7 +59,7 @@ def assert_same_run(ours, reference):
 
 
 def events(run, name):
-    return [event for event in run.journal.events() if event["event"] == name]
+    return [record for record in run.journal.follow({}) if record.get("event") == name]
 
 
 def resumed_from(run):

@@ -1,7 +1,7 @@
 """Finds the differences between two recipes that would change a run."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -31,13 +31,17 @@ def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield prefix.removesuffix("."), value
 
 
-def differences(before: Recipe, after: Recipe, free: Sequence[str] = FREE_ON_RESUME) -> list[str]:
-    """A line for each key that differs, but for those that match a pattern in `free`."""
+def is_free_on_resume(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in FREE_ON_RESUME)
+
+
+def differences(before: Recipe, after: Recipe) -> list[str]:
+    """A line for each key that differs and may not."""
     old, new = _meaning(before), _meaning(after)
     return [
         f"  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
         for key in old | new
-        if old.get(key) != new.get(key) and not any(fnmatchcase(key, rule) for rule in free)
+        if old.get(key) != new.get(key) and not is_free_on_resume(key)
     ]
 
 

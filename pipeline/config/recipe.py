@@ -34,8 +34,8 @@ class TrainConfig(Section):
     micro_batch: Count | Literal["auto"] = "auto"
     """Rows that a worker runs at once. `auto` tries for the largest that fits a GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
-    """`auto` is bf16 on a GPU and fp32 on a CPU. `fp8` is bf16 with the blocks' matrix products
-    in 8 bits. The master weights are always fp32."""
+    """`fp32`, `bf16`, `fp16` with loss scaling, or `fp8`, which is bf16 with the blocks' matrix
+    products in 8 bits. `auto` is bf16 on a GPU and fp32 on a CPU. Master weights are fp32."""
     grad_precision: Literal["fp32", "half"] = "fp32"
     """What ZeRO sums 16-bit gradients in. `half` saves memory and traffic, and loses the small
     terms of a long sum. The plain engine always sums in fp32."""
@@ -77,7 +77,8 @@ class OptimConfig(Section):
     warmup: Whole = 100
     """Steps over which the rate rises to `lr`."""
     schedule: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
-    """The shape after the warm-up. `wsd` holds `lr`, then falls in a straight line."""
+    """After the warm-up: `cosine`, `linear`, `constant`, or `wsd`, which holds `lr` and then
+    falls in a straight line."""
     decay_share: float = Field(default=0.2, gt=0, le=1)
     """The share of the steps, at the end, over which `wsd` falls."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -127,7 +128,7 @@ class ClusterConfig(Section):
     """Training processes, or `[min, max]` to follow the nodes that come and go. `auto` is one
     for each free GPU, or one on a CPU."""
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
-    """`auto` is `cuda` if the cluster has GPUs. `xla` needs the `xla` extra and `zero: 0`."""
+    """`cpu`, `cuda` or `xla`. `auto` is `cuda` if the cluster has GPUs, and else `cpu`."""
     threads: Count | Literal["auto"] = "auto"
     """CPU threads of each worker. `auto` shares a node's cores among its workers."""
     zero: Annotated[Whole, Field(le=3)] = 1

@@ -39,10 +39,10 @@ class Attempt:
     time: float = field(default_factory=time.time)
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are stored as null."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -62,7 +62,7 @@ class JournalWriter:
     def flush(self) -> None:
         if self._unwritten:
             self._step = max(self._step, *(record["step"] for record in self._unwritten))
-            content = "".join(json.dumps(_finite(r)) + "\n" for r in self._unwritten).encode()
+            content = "".join(json.dumps(finite(r)) + "\n" for r in self._unwritten).encode()
             key = self._key(self._sequence, self._sequence)
             self._storage.write(key, content)
             self._unmerged[key], self._unwritten = content, []
@@ -125,10 +125,6 @@ class Journal:
                 counts[segment.first] = segment.key, len(records)
                 end = ends.get(attempt, -1)
                 yield from (r for r in records[known:] if r["kind"] == "event" or r["step"] <= end)
-
-    def events(self) -> list[Record]:
-        """In order, those of steps that were replayed too."""
-        return [record for record in self.follow({}) if record["kind"] == "event"]
 
     def latest(self, kind: str, at_most: float = math.inf) -> Record | None:
         """The last surviving record of a kind up to a step. Reads only the segments near it."""

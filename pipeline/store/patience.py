@@ -8,6 +8,9 @@ from pipeline.store.storage import StorageError
 
 Result = TypeVar("Result")
 
+HANG_SECONDS = 600.0
+"""Longer than any one request may take: a call that overruns its limit by this never returns."""
+
 
 def persist(
     action: Callable[[], Result],

@@ -46,7 +46,7 @@ class Follower:
             return False  # the driver says so
         except Exception as error:
             if not self._is_failing:
-                cause = str(error).strip().partition("\n")[0][:200]
+                cause = redact(str(error)).strip().partition("\n")[0][:200]
                 _say(f"MLflow is not taking updates, and will be filled in when it does: {cause}")
             self._mirror, self._is_failing = None, True
             return False

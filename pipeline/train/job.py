@@ -1,6 +1,7 @@
 """All that the workers are told for one attempt."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from models.zoo import ModelSpec
 from pipeline.config.recipe import Recipe
@@ -31,6 +32,12 @@ class Job:
     def step(self) -> int:
         """The step that the attempt starts after."""
         return self.checkpoint[1] if self.checkpoint else 0
+
+    @property
+    def collective_timeout(self) -> timedelta:
+        """The watchdog and the outage limit come first, since they can name the cause."""
+        limits = self.recipe.checkpoint.outage_seconds + self.recipe.cluster.stall_seconds
+        return timedelta(seconds=limits + 1800)
 
     @property
     def is_new_branch(self) -> bool:

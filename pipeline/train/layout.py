@@ -42,6 +42,7 @@ class Room(NamedTuple):
     cpus: int
     gpus: int = 0
     tpus: int = 0
+    cpus_beside_accelerators: int = 0
 
     def accelerators(self, device: str) -> int | None:
         """None if workers on this device take CPUs, as those of XLA do where there is no TPU."""
@@ -64,17 +65,22 @@ def worker_range(recipe: Recipe, accelerated: bool) -> tuple[int, int]:
     return workers if isinstance(workers, tuple) else (workers, workers)
 
 
+def fewest_actors(recipe: Recipe) -> int:
+    return 1 if recipe.data.actors == "auto" else recipe.data.actors
+
+
 def fit(recipe: Recipe, device: str, room: Room) -> Layout | None:
     """The largest layout that leaves nothing waiting for a resource, if there is one."""
     accelerators, actors = room.accelerators(device), recipe.data.actors
     fewest, most = worker_range(recipe, accelerators is not None)
-    spare_cpus = room.cpus - (1 if actors == "auto" else actors)
+    spare_cpus = room.cpus - fewest_actors(recipe)
     workers = min(most, spare_cpus if accelerators is None else accelerators)
     if spare_cpus < 0 or workers < fewest:
         return None
     if actors == "auto":
         # A worker's own process needs a core too, although it reserves none.
-        actors = 1 if accelerators is None else max(1, min(2 * workers, room.cpus - workers))
+        free = room.cpus - min(workers, room.cpus_beside_accelerators)
+        actors = 1 if accelerators is None else max(1, min(2 * workers, free))
     return Layout.of(recipe, device, workers, actors)
 
 
@@ -83,7 +89,7 @@ def refuse_too_large(recipe: Recipe, device: str, room: Room) -> None:
     if fit(recipe, device, room):
         return
     workers = worker_range(recipe, False)[0]
-    actors = 1 if recipe.data.actors == "auto" else recipe.data.actors
+    actors = fewest_actors(recipe)
     accelerators = room.accelerators(device)
     if accelerators is not None and accelerators < workers:
         raise UserError(
@@ -99,5 +105,5 @@ def refuse_too_large(recipe: Recipe, device: str, room: Room) -> None:
 
 def local_cpus(recipe: Recipe, cores: int) -> int:
     """Logical CPUs for a cluster of one machine: its cores, or more if the layout needs them."""
-    actors = 1 if recipe.data.actors == "auto" else recipe.data.actors
+    actors = fewest_actors(recipe)
     return max(cores, worker_range(recipe, False)[1] + actors)

@@ -104,6 +104,8 @@ def test_only_keys_that_change_the_run_differ():
     "text",
     [
         "postgresql://me:hunter2/x@db:5432/mlflow",
+        "postgresql://me:it's-hunter2@db/mlflow",
+        "https://me:1234/hunter2@host/x",
         "https://hunter2@host/file.txt",
         "failed: https://host/f.txt?X-Amz-Signature=hunter2&x=1",
         "the key hunter2hunter2 was refused",

@@ -6,7 +6,7 @@ from pipeline.store.run import RunFolder
 from tests.clusters import RealCluster
 from tests.faults.conftest import RUN, PacedProject
 from tests.faults.test_processes import last_saves_before_restarts
-from tests.recipes import tiny_recipe
+from tests.recipes import events, tiny_recipe
 from tests.reference import assert_follows_plain_loop
 from tests.services import kill_tree
 
@@ -58,5 +58,5 @@ def test_a_run_follows_the_nodes(nodes, tmp_path, bucket):
     restarts = project.status(run.url)["resumed_from"]
     assert restarts == last_saves_before_restarts(output)
     # Neither the regrouping nor the drain loses a step.
-    assert [e["step"] for e in run.journal.events() if e["event"] == "resize"] == restarts[1:]
+    assert [e["step"] for e in events(run, "resize")] == restarts[1:]
     assert_follows_plain_loop(run, tiny_recipe(tmp_path, **RUN | {"model.dropout": 0}))

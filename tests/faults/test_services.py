@@ -42,8 +42,8 @@ def test_a_lasting_outage_leaves_the_last_checkpoint(project, bucket, minio, pro
     assert "checkpoint.outage_seconds" in launch.ends_with(1)
     last = run.checkpoint()
     last.verify()
-    assert project.status(run.url)["state"] == "failed"
     proxy.set("pass")
+    assert project.status(run.url)["state"] == "failed"
     project.hurry()
     project.launch(*keys).ends_with(0)
     assert project.status(run.url)["resumed_from"] == [last.step]

@@ -8,6 +8,7 @@ import transformers
 
 from pipeline.config.recipe import OptimConfig
 from pipeline.errors import UserError
+from pipeline.train.driver.places import settled
 from pipeline.train.driver.watchdog import Watchdog
 from pipeline.train.layout import Room, choose_device, fit, local_cpus, refuse_too_large
 from pipeline.train.passes import pass_over
@@ -79,6 +80,18 @@ def test_elastic_workers_take_what_there_is(recipe):
     assert [layout and layout.workers for layout in found] == [None, 2, 3, 4]
 
 
+def test_auto_leaves_a_core_for_each_worker_only_on_its_own_node(recipe):
+    asked = recipe(cluster__workers=8)
+    assert fit(asked, "cuda", Room(12, 8, 0, 12)).actors == 4
+    assert fit(asked, "cuda", Room(12, 8, 0, 0)).actors == 12
+
+
+def test_a_relative_database_in_the_environment_is_made_absolute(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///m.db")
+    assert settled(recipe()).mlflow.uri == f"sqlite:///{tmp_path}/m.db"
+
+
 def test_fp8_is_refused_without_a_gpu(recipe):
     with pytest.raises(UserError, match="fp8 needs"):
         choose_device(recipe(train__precision="fp8"), Room(4))
@@ -126,8 +139,8 @@ def beat(stage, ticks, age=0.1):
     [
         ([beat("step", 9), beat("step", 8)], "rank 1 is stuck in the stage 'step'"),
         ([beat("step", 8), beat("data", 9)], "the data stage has sent rank 1 nothing"),
-        ([beat("data", 8), beat("save", 9, age=30)], "rank 1 does not answer"),
-        ([beat("step", 8), beat("storage", 9, age=30)], "rank 1 does not answer"),
+        ([beat("data", 8), beat("save", 9, age=6)], "rank 1 does not answer"),
+        ([beat("step", 8), beat("storage", 9, age=6)], "rank 1 does not answer"),
         ([beat("step", 8), beat("storage", 9)], None),
     ],
 )
@@ -138,6 +151,12 @@ def test_the_watchdog_names_the_culprit(beats, blamed):
     assert watchdog.check(beats, 111, has_stepped=False) is None
     stall = watchdog.check(beats, 111, has_stepped=True)
     assert blamed in str(stall) if blamed else stall is None
+
+
+def test_a_rank_that_is_cut_off_is_a_stall_although_the_others_go_on():
+    watchdog = Watchdog(10, now=0)
+    assert watchdog.check({0: beat("step", 1), 1: beat("step", 1, age=9)}, 9, True) is None
+    assert watchdog.check({0: beat("step", 2), 1: beat("step", 1, age=11)}, 11, True).rank == 1
 
 
 def test_running_out_of_memory_is_not_tried_again():

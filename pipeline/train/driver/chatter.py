@@ -20,7 +20,6 @@ class Chatter:
     def __init__(self, verbose: bool, aside: bool = False) -> None:
         self._verbose, self._shown = verbose, 2 if aside else 1
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self.count = 0
         self.terminal: TextIO
         """The real standard output, or with `aside` the real standard error."""
 
@@ -49,7 +48,6 @@ class Chatter:
 
     def add(self, text: str) -> None:
         self._lines.append(redact(text))
-        self.count += 1
 
     def content(self) -> bytes:
         return "".join(list(self._lines)).encode(errors="replace")

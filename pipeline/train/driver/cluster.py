@@ -15,7 +15,7 @@ from pipeline.train.layout import Room, choose_device, local_cpus, refuse_too_la
 
 _FORWARDED = (
     *("AWS_", "GOOGLE_", "HF_", "TIKTOKEN_", "HEADRACE_"),
-    *("NCCL_", "TORCHINDUCTOR_", "TRITON_", "PJRT_", "XLA_"),
+    *("NCCL_", "GLOO_", "TORCHINDUCTOR_", "TRITON_", "PJRT_", "XLA_"),
     *NO_TELEMETRY,
 )
 _RAY_SETTINGS = {
@@ -114,7 +114,9 @@ class Cluster:
 
 def _room(nodes: Iterable[dict[str, float]]) -> Room:
     counts = [[int(node.get(name, 0)) for name in ("CPU", "GPU", "TPU")] for node in nodes]
-    return Room(*map(sum, zip([0, 0, 0], *counts, strict=True)))
+    beside = sum(cpus for cpus, gpus, tpus in counts if gpus or tpus)
+    cpus, gpus, tpus = map(sum, zip([0, 0, 0], *counts, strict=True))
+    return Room(cpus, gpus, tpus, beside)
 
 
 def _join(ray: Any, address: str) -> None:

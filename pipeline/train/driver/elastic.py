@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pipeline.config.recipe import Recipe
 from pipeline.errors import RunError
 from pipeline.train.driver.cluster import Cluster
-from pipeline.train.layout import Layout, Room, fit, worker_range
+from pipeline.train.layout import Layout, Room, fewest_actors, fit, worker_range
 
 _LOOK_SECONDS = 1.0
 # Nodes tend to arrive together, and resources that were just freed take a moment to show.
@@ -86,8 +86,6 @@ class Elasticity:
 
     def _ask_autoscaler(self) -> None:
         """`auto` takes the GPUs that are there, and never makes a cluster grow beyond one."""
-        workers, actors = worker_range(self._recipe, False)[1], self._recipe.data.actors
+        workers, actors = worker_range(self._recipe, False)[1], fewest_actors(self._recipe)
         worker = {name: count for name, count in self.worker_resources.items() if count}
-        self._cluster.ask_for(
-            [worker] * workers + [{"CPU": 1}] * (1 if actors == "auto" else actors)
-        )
+        self._cluster.ask_for([worker] * workers + [{"CPU": 1}] * actors)

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,14 +23,11 @@ class Keeper(threading.Thread):
         self.failure: RunError | None = None
 
     def run(self) -> None:
-        logged = time.monotonic()
+        threading.Thread(target=self._keep_log, daemon=True).start()
         while not self._done.wait(RENEW_SECONDS):
             try:
                 self.stop_requested = self.lease.check()
                 self.lease.renew(progress=self.progress)
-                if time.monotonic() - logged > _LOG_SECONDS:
-                    logged = time.monotonic()
-                    self._store_log()
             except StorageError:
                 continue  # the scribe decides when an outage has lasted too long
             except RunError as error:
@@ -40,8 +36,20 @@ class Keeper(threading.Thread):
 
     def release(self, state: str, error: str | None) -> None:
         """Says how the launch ended. If the storage is down, the lease runs out by itself."""
+
+        def last_word() -> None:
+            self.join()
+            with contextlib.suppress(StorageError):
+                persist(lambda: self.lease.renew(state=state, error=error), _LAST_WORD_SECONDS)
+                self._store_log()
+
         self._done.set()
-        self.join()
-        with contextlib.suppress(StorageError):
-            persist(lambda: self.lease.renew(state=state, error=error), _LAST_WORD_SECONDS)
-            self._store_log()
+        writer = threading.Thread(target=last_word, daemon=True)  # since a mount can hang
+        writer.start()
+        writer.join(3 * _LAST_WORD_SECONDS)
+
+    def _keep_log(self) -> None:
+        """Apart from the renewals, which a slow upload would hold up."""
+        while not self._done.wait(_LOG_SECONDS):
+            with contextlib.suppress(StorageError):
+                self._store_log()

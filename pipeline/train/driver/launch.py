@@ -6,7 +6,7 @@ import os
 from pipeline.config.recipe import Recipe
 from pipeline.offline import turn_telemetry_off
 from pipeline.secrets import redact
-from pipeline.store.lease import Launch, Lease, wait_out
+from pipeline.store.lease import Launch, Lease, LeaseLostError, wait_out
 from pipeline.store.run import RunFolder
 from pipeline.tracking.companion import Companion
 from pipeline.tracking.progress import Display, short
@@ -68,7 +68,7 @@ def _supervise(
     log_key = f"logs/{lease.launch.number:06d}.log"
     keeper = Keeper(lease, lambda: run.storage.write(log_key, chatter.content()))
     keeper.start()
-    state, problem, companion = "failed", None, None
+    state, problem, companion, was_replaced = "failed", None, None, False
     try:
         prepared.store()
         size = f"{short(prepared.info.parameters)} parameters"
@@ -86,12 +86,12 @@ def _supervise(
     except KeyboardInterrupt:
         state = "stopped"
     except Exception as error:
-        problem = redact(str(error))
+        problem, was_replaced = redact(str(error)), isinstance(error, LeaseLostError)
         raise
     finally:
         keeper.release(state, problem)
         if companion:
-            companion.finish(state)
+            companion.finish(None if was_replaced else state)
     return state
 
 

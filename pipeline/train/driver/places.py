@@ -10,7 +10,7 @@ from pipeline.config.recipe import Recipe
 from pipeline.errors import UserError
 from pipeline.store.run import split_step
 from pipeline.store.storage import StorageError, open_storage
-from pipeline.tracking.location import home_folder
+from pipeline.tracking.location import SQLITE, home_folder
 
 
 def is_submitted() -> bool:
@@ -28,8 +28,9 @@ def settled(recipe: Recipe) -> Recipe:
     base = home_folder() if is_submitted() else Path.cwd()
     if is_relative(storage):
         storage = str(base / storage.removeprefix("file://"))
-    if uri and uri.startswith("sqlite:///") and is_relative(file := uri.removeprefix("sqlite:///")):
-        uri = f"sqlite:///{base / file}"
+    named = uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    if named.startswith(SQLITE) and is_relative(file := named.removeprefix(SQLITE)):
+        uri = f"{SQLITE}{base / file}"
     mlflow = recipe.mlflow.model_copy(update={"uri": uri})
     return recipe.model_copy(update={"storage": open_storage(storage).url, "mlflow": mlflow})
 

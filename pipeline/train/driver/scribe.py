@@ -1,5 +1,6 @@
 """Writes an attempt's journal and commits its checkpoints, on a thread that nothing waits for."""
 
+import math
 import queue
 import threading
 import time
@@ -13,7 +14,7 @@ from pipeline.store.checkpoints import Manifest, folder_of
 from pipeline.store.fragments import DamagedCheckpointError
 from pipeline.store.journal import Attempt, JournalWriter, Record
 from pipeline.store.lease import Lease
-from pipeline.store.patience import persist
+from pipeline.store.patience import HANG_SECONDS, persist
 from pipeline.store.retention import steps_to_keep
 from pipeline.store.run import RunFolder
 from pipeline.store.storage import StorageError
@@ -45,19 +46,29 @@ class Scribe(threading.Thread):
         self._good: dict[int, Manifest] = {}
         self._journal: JournalWriter
         self._step = attempt.step
-        self.failure: Exception | None = None
+        self._failure: Exception | None = None
+        self._busy_since = math.inf
         self.has_saved = False
 
     def add(self, message: Record) -> None:
         """Takes a journal record, or one rank's `part` of a checkpoint."""
         self._inbox.put(message)
 
+    def check(self) -> None:
+        """Raises if the run can no longer be written."""
+        if self._failure:
+            raise self._failure
+        limit = self._recipe.checkpoint.outage_seconds + HANG_SECONDS
+        if time.monotonic() - self._busy_since > limit:
+            raise RunError(f"A write to {self._run.url} has hung for {limit:.0f} s.")
+
     def close(self) -> None:
         """Returns when all is written."""
         self._inbox.put(None)
-        self.join()
-        if self.failure:
-            raise self.failure
+        while self.is_alive():
+            self.check()
+            self.join(1)
+        self.check()
 
     def run(self) -> None:
         try:
@@ -68,7 +79,7 @@ class Scribe(threading.Thread):
                 due = time.monotonic() + _FLUSH_SECONDS
             self._persist(self._journal.flush)
         except Exception as error:
-            self.failure = error
+            self._failure = error
 
     def _take(self, due: float) -> bool:
         """Handles messages until the journal is due and none is waiting. False after the last."""
@@ -137,7 +148,7 @@ class Scribe(threading.Thread):
         self._show(record)
 
     def _persist(self, action: Callable[[], Any]) -> None:
-        began = time.monotonic()
+        began = self._busy_since = time.monotonic()
         errors: list[StorageError] = []
 
         def on_error(error: StorageError) -> None:
@@ -147,5 +158,6 @@ class Scribe(threading.Thread):
             errors.append(error)
 
         persist(action, self._recipe.checkpoint.outage_seconds, on_error)
+        self._busy_since = math.inf
         if errors and (seconds := time.monotonic() - began) > _SHORTEST_OUTAGE_SECONDS:
             self._note(event(self._step, "outage", f"The storage is back after {seconds:.0f} s."))

@@ -5,6 +5,7 @@ import contextlib
 from pipeline.buckets import SCHEMES
 from pipeline.config.recipe import Recipe
 from pipeline.errors import UserError
+from pipeline.store.run import split_step
 from pipeline.tracking.location import embedded_file
 from pipeline.train.driver.cluster import Cluster
 from pipeline.train.driver.places import is_relative, is_submitted, marker_in
@@ -22,8 +23,9 @@ def refuse_unshared(cluster: Cluster, prepared: Prepared, as_typed: Recipe) -> N
             f"Set storage=s3://bucket/path, {_SHARED}."
         )
     recipe, info = prepared.recipe, prepared.info
-    inputs = [*prepared.inputs.local_paths(), (info.parent or {}).get("url", "")]
-    inputs.append((info.init_from or "").partition("@")[0])
+    inputs = prepared.inputs.local_paths()
+    if not prepared.run.checkpoints.steps():
+        inputs += [(info.parent or {}).get("url", ""), split_step(info.init_from or "")[0]]
     fixes = {
         path: (path, f"Put it in a bucket, {_SHARED}.") for path in inputs if path.startswith("/")
     }

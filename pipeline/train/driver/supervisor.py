@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import TypeVar
 
 from pipeline.data.stream import StreamSpec
 from pipeline.errors import RunError, UserError
+from pipeline.secrets import redact
 from pipeline.store import journal
 from pipeline.store.checkpoints import Checkpoint
 from pipeline.store.journal import Record
@@ -57,7 +59,10 @@ class Supervisor:
             job = self._job(number, layout, passes, checkpoint)
             ending, step = self._attempt(job, checkpoint)
             if ending.kind == "finished":
-                return "finished"
+                found = self._persist(partial(find_resumption, self._run, passes, {}))
+                if not found.passed_over:
+                    return "finished"
+                ending = Ending("crash", "The last checkpoint did not read back.")
             if ending.kind == "stopped" and step == self._recipe.train.stop_at:
                 break
             self._recover(ending, job, step)
@@ -104,8 +109,8 @@ class Supervisor:
                 self._record(early.pop(0))
 
         def should_stop() -> bool:
-            if failure := self._scribe and self._scribe.failure:
-                raise failure
+            if self._scribe:
+                self._scribe.check()
             nodes = {place["node"] for place in attempt.places.values()}
             return self._is_told_to_stop() or self._elasticity.wants_change(job.layout, nodes)
 
@@ -185,8 +190,10 @@ class Supervisor:
         )
 
     def _record(self, message: Record) -> None:
+        if message["kind"] == "event":
+            message["text"] = redact(message["text"])
         if message["kind"] == "step":
-            self._keeper.progress = {key: message[key] for key in _PROGRESS}
+            self._keeper.progress = journal.finite({key: message[key] for key in _PROGRESS})
         if self._scribe:
             self._scribe.add(message)
         else:

@@ -46,7 +46,7 @@ class Watchdog:
         # An outage has its own, longer limit.
         if ticks != self._ticks or WAITING_FOR_STORAGE in stages:
             self._progress, self._ticks = now, ticks
-        idle = now - self._progress
+        idle = max([now - self._progress, *(beats[rank]["age"] for rank in silent)])
         if idle < (self._seconds if has_stepped else max(self._seconds, _LEAST_START_SECONDS)):
             return None
         if not beats:

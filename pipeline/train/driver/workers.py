@@ -56,9 +56,7 @@ class Workers(threading.Thread):
         def train_on_worker() -> None:
             work(orders)
 
-        # The watchdog and the outage limit come first, since they can name the cause.
-        patience = recipe.checkpoint.outage_seconds + recipe.cluster.stall_seconds + 1800
-        gpu = layout.device == "cuda"
+        gpu, patience = layout.device == "cuda", self._job.collective_timeout.total_seconds()
         return LeanTrainer(
             train_on_worker,
             torch_config=TorchConfig(backend="nccl" if gpu else "gloo", timeout_s=int(patience)),

@@ -139,6 +139,6 @@ def _mlflow(recipe: Recipe) -> str:
     try:
         open_client(uri).get_experiment_by_name(recipe.mlflow.experiment)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = redact(str(error)).strip().partition("\n")[0][:200]
         return redact(f"{uri} does NOT answer, so training would go on without it: {cause}")
     return redact(f"{uri} answers")

@@ -66,6 +66,8 @@ def _train(orders: Orders, rank: int, link: Link) -> None:
     device = get_device() if job.layout.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # DeepSpeed takes its device from this, and past ten GPUs Ray numbers the two differently.
+        os.environ["LOCAL_RANK"] = str(device.index)
     engine = build_engine(job.spec, job.recipe, job.layout, device)
     gc.freeze()  # a full collection on one rank would hold up all the others
     gc.enable()
@@ -105,11 +107,15 @@ class _Courier(threading.Thread):
         link.send("hello", node=node, host=socket.gethostname(), pid=os.getpid())
 
     def run(self) -> None:
-        # The first rank's word is enough to stop all, so the others need call less often.
-        while not self._done.is_set():
+        try:
+            # The first rank's word is enough to stop all, so the others need call less often.
+            while not self._done.is_set():
+                self._exchange()
+                self._done.wait(_BEAT_SECONDS * (5 if self._rank and not self._link.outbox else 1))
             self._exchange()
-            self._done.wait(_BEAT_SECONDS * (5 if self._rank and not self._link.outbox else 1))
-        self._exchange()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)  # messages are lost, so no later checkpoint could be committed
 
     def finish(self) -> None:
         self._done.set()

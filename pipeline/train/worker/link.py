@@ -73,7 +73,7 @@ def _diagnose(error: BaseException) -> tuple[str, str]:
         return "crash", f"The data stage failed: {error}"
     if isinstance(error, RunError):
         return "fatal", str(error)
-    text = f"{type(error).__name__}: {str(error).strip()[:500]}"
+    text = f"{type(error).__name__}: {redact(str(error)).strip()[:500]}"
     signs = ("out of memory", "OutOfMemoryError", "can't allocate memory", "RESOURCE_EXHAUSTED")
     if isinstance(error, MemoryError) or any(sign in text for sign in signs):
         return "fatal", out_of_memory(text.splitlines()[0])

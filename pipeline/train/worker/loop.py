@@ -30,7 +30,7 @@ from pipeline.train.worker.votes import Votes
 class Loop:
     def __init__(self, engine: Engine, job: Job, batches: Iterable[Batch], link: Link) -> None:
         self.engine, self.job, self.recipe, self.link = engine, job, job.recipe, link
-        self.total_steps, self.votes = job.recipe.total_steps, Votes()
+        self.total_steps, self.votes = job.recipe.total_steps, Votes(job.collective_timeout)
         state = restore(engine, job, link)
         micro_batch = choose_micro_batch(engine, job, self.votes.largest)
         self.feed = Feed(batches, job, micro_batch, engine.device, link)
@@ -40,7 +40,7 @@ class Loop:
         self.saver = Saver(engine, job, link, None if job.is_new_branch else state.get("best"))
         self.sampler = Sampler(engine, job, self.recorder, link)
         self.profiler = Profiler(job, self.recorder)
-        self.votes.largest(0)  # all ranks have restored, so later checkpoints can go
+        self.votes.meet()  # all ranks have restored, so later checkpoints can go
         self.recorder.note("ready", job.step, micro_batch=micro_batch)
         if job.is_new_branch:  # from now on it needs nothing of its parent's
             self.save(job.step, job.cursor, [])
@@ -63,7 +63,7 @@ class Loop:
             leaving, overdue, held_up = self.votes.any(
                 work is None or self.link.stop_requested,
                 self.saver.is_overdue,
-                self.saver.is_held_up,
+                self.saver.is_held_up(step, self.evaluator.is_due(step, final)),
             )
             final = final or not (work or asked or self.feed.error)
             self.profiler.after(step, leaving)
@@ -102,7 +102,7 @@ class Loop:
         if evaluates := self.evaluator.is_due(step, final):
             self.recorder.settle(wait=True)
             scores = self.evaluator.evaluate()
-        saves = self.saver.is_due(step, scores.get("eval_loss"), overdue, held_up) or leaving
+        saves = self.saver.is_due(scores.get("eval_loss"), overdue, held_up) or leaving
         samples = self.sampler.is_due(step, final)
         self.recorder.settle(wait=saves or samples or self.guard.needs_every_step)
         self.recorder.report(**scores)
@@ -110,6 +110,7 @@ class Loop:
             self.save(step, batch.cursor, batch.sources, scores.get("eval_loss"), final)
         if samples:
             self.sampler.sample(step)
+            self.votes.meet()  # a rank that failed alone must not run into the others' gathers
         if evaluates or saves or samples:
             self.recorder.restart_clock()
 

@@ -27,8 +27,15 @@ def choose_micro_batch(engine: Engine, job: Job, agree: Callable[[int], int]) ->
     def peak_with(rows: int) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        try_micro_batch(engine, job, rows)
-        return agree(torch.cuda.max_memory_allocated())
+        tokens = torch.zeros(rows, recipe.data.seq_len, dtype=torch.int64, device=engine.device)
+        # Uncompiled, which takes more memory and not less. Without document masks, whose kernel
+        # is frugal only when compiled.
+        with torch.compiler.set_stance("force_eager"):
+            for _ in range(2):  # the second runs beside the gradients of the first
+                engine.accumulate(MicroBatch(tokens, tokens), 1 / tokens.numel())
+        peak = torch.cuda.max_memory_allocated()  # the step's own would hide the growth by rows
+        engine.step(Update(lr=0.0, hold=True))
+        return agree(peak)
 
     rows = largest_that_fits(peak_with, most, capacity)
     torch.cuda.empty_cache()
@@ -49,16 +56,6 @@ def largest_that_fits(peak_with: Callable[[int], int], most: int, capacity: int)
         if larger <= rows or (larger_peak := peak_with(larger)) > capacity:
             return rows
         rows, peak, each_row = larger, larger_peak, (larger_peak - peak) / (larger - rows)
-
-
-def try_micro_batch(engine: Engine, job: Job, rows: int) -> None:
-    """Two passes and a step that changes nothing. Uncompiled, which takes more memory, not less."""
-    tokens = torch.zeros(rows, job.recipe.data.seq_len, dtype=torch.int64, device=engine.device)
-    documents = tokens.int() if job.recipe.data.masks_attention else None
-    with torch.compiler.set_stance("force_eager"):
-        for _ in range(2):  # the second runs beside the gradients of the first
-            engine.accumulate(MicroBatch(tokens, tokens, documents), 1 / tokens.numel())
-    engine.step(Update(lr=0.0, hold=True))
 
 
 def rows_by_size(model: LanguageModel, seq_len: int) -> int:

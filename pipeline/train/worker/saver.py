@@ -1,7 +1,7 @@
 """Saves this rank's part of each checkpoint in the background. The driver commits the whole."""
 
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pipeline.errors import RunError
 from pipeline.store.checkpoints import folder_of, fragment_name
 from pipeline.store.fragments import FragmentFile, Span, lay_out
-from pipeline.store.patience import persist
+from pipeline.store.patience import HANG_SECONDS, persist
 from pipeline.store.storage import open_storage
 from pipeline.train.engines.base import Engine
 from pipeline.train.engines.optimizer import Shard
@@ -32,26 +32,28 @@ class Saver:
         self._files = lay_out(span for span, _ in self._shards())
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[Any] = self._uploader.submit(self._touch_memory)
-        self._last_save = time.monotonic()
+        self._last_save = self._last_write = time.monotonic()
         self._owed, self._milestone_owed = False, False
         self.best = best
         """The lowest held-out loss of a checkpoint so far."""
-
-    @property
-    def is_held_up(self) -> bool:
-        return not self._upload.done() and time.monotonic() - self._last_save > _PATIENCE_SECONDS
 
     @property
     def is_overdue(self) -> bool:
         minutes = self._config.minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def is_due(self, step: int, eval_loss: float | None, overdue: bool, held_up: bool) -> bool:
-        """The flags are those that all ranks agreed on. A save that is held up comes later."""
+    def is_held_up(self, step: int, evaluates: bool) -> bool:
+        """Whether the last upload is still in flight. Call it once for each step."""
         config = self._config
         self._milestone_owed |= bool(config.keep_every and step % config.keep_every == 0)
         self._owed |= self._milestone_owed or bool(config.every and step % config.every == 0)
-        improved = config.keep_best and self._improves(eval_loss)
+        may_save = self._owed or self.is_overdue or (evaluates and config.keep_best)
+        patience = self._last_save + _PATIENCE_SECONDS - time.monotonic()
+        return not self._is_uploaded(max(0, patience) if may_save else 0)
+
+    def is_due(self, eval_loss: float | None, overdue: bool, held_up: bool) -> bool:
+        """The flags are those that all ranks agreed on. A save that is held up comes later."""
+        improved = self._config.keep_best and self._improves(eval_loss)
         return (self._owed or overdue or improved) and not held_up
 
     def save(self, step: int, state: dict[str, Any], eval_loss: float | None, final: bool) -> None:
@@ -73,12 +75,23 @@ class Saver:
                 "milestone": self._milestone_owed,
                 "final": final,
             }
-        self._owed, self._milestone_owed, self._last_save = False, False, time.monotonic()
+        self._owed, self._milestone_owed = False, False
+        self._last_save = self._last_write = time.monotonic()
         self._upload = self._uploader.submit(self._send, part)
 
     def wait(self) -> None:
         self._link.at(WAITING_FOR_STORAGE)
+        while not self._is_uploaded(1.0):
+            pass
         self._upload.result()
+
+    def _is_uploaded(self, seconds: float) -> bool:
+        if self._upload.done() or wait([self._upload], seconds).done:
+            return True
+        # A mount that hangs raises nothing, so the upload's own limit never comes into play.
+        if time.monotonic() - self._last_write > self._config.outage_seconds + HANG_SECONDS:
+            raise TimeoutError(f"A write to {self._storage.url} hangs.")
+        return False
 
     def _improves(self, eval_loss: float | None) -> bool:
         return eval_loss is not None and (self.best is None or eval_loss < self.best)
@@ -121,4 +134,5 @@ class Saver:
         name = fragment_name(self._job.attempt, self._rank, index)
         key = f"{folder_of(step)}/{name}"
         persist(lambda: self._storage.write(key, file.content), self._config.outage_seconds)
+        self._last_write = time.monotonic()
         return file.describe(name)

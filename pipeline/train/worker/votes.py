@@ -1,14 +1,18 @@
 """Lets the ranks agree on a turn, over the host's network, so no device has to wait."""
 
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 
 
 class Votes:
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta) -> None:
         self._alone = dist.get_world_size() == 1
-        on_host = self._alone or dist.get_backend() == "gloo"
-        self._group = None if on_host else dist.new_group(backend="gloo")
+        self._group = None if self._alone else dist.new_group(backend="gloo", timeout=timeout)
+
+    def meet(self) -> None:
+        self._largest([0])
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank has raised it."""

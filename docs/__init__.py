@@ -1,0 +1,1 @@
+"""The manual. Only its generated page has code."""

@@ -1,0 +1,74 @@
+"""Prints docs/recipe.md from the recipe's schema. `make docs` writes it."""
+
+import json
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from pipeline.config.compare import is_free_on_resume
+from pipeline.config.data import Source
+from pipeline.config.problems import section_of
+from pipeline.config.recipe import Recipe
+
+INTRODUCTION = """\
+# The recipe
+
+<!-- Written by `make docs` from pipeline/config. Edit the docstrings there. -->
+
+A recipe is a YAML or JSON file, or a built-in name: `headrace recipes` lists them and
+`headrace recipes NAME` prints one. Only `data.sources` is required. An unknown key is refused, with
+the nearest match.
+
+Overrides follow the recipe as dotted `key=value` pairs with YAML values:
+
+```sh
+headrace plan gpt2-124m train.steps=100 data.sources.0.path=README.md eval.holdout=0
+```
+
+- Setting a source's `path`, `dataset`, `builtin` or `synthetic` drops the other three. Setting
+  `train.steps` drops `train.tokens`, and the other way round.
+- Counts may be written `500k`, `2M` or `1.5B`.
+- Relative paths start from the working directory. For submitted jobs, see [clusters](clusters.md).
+- A key marked ✓ may change when a run continues. Any other needs a
+  [branch](recovery.md#changing-course).
+- The keys under `model` are in [models](models.md).
+"""
+
+
+def render() -> str:
+    parts = [INTRODUCTION, _table("Top level", Recipe, "")]
+    for name, field in Recipe.model_fields.items():
+        if section := section_of(field.annotation):
+            parts.append(_table(f"`{name}`", section, f"{name}."))
+    parts.append(_table("A source", Source, "data.sources.0."))
+    return "\n".join(parts)
+
+
+def _table(title: str, section: type[BaseModel], prefix: str) -> str:
+    lines = [f"## {title}", "", _joined(section.__doc__), ""]
+    lines += ["| Key | Default | | |", "|---|---|---|---|", *_rows(section, prefix, "")]
+    return "\n".join(lines) + "\n"
+
+
+def _rows(section: type[BaseModel], prefix: str, shown: str) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        inner = section_of(field.annotation)
+        if inner and section is Recipe:
+            continue
+        free = "✓" if is_free_on_resume(prefix + name) else ""
+        yield f"| `{shown}{name}` | {_default(field)} | {free} | {_joined(field.description)} |"
+        if inner and inner is not Source:
+            yield from _rows(inner, f"{prefix}{name}.", f"{shown}{name}.")
+
+
+def _default(field: FieldInfo) -> str:
+    return "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+
+
+def _joined(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+if __name__ == "__main__":
+    print(render(), end="")
