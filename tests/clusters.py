@@ -66,7 +66,8 @@ class RealCluster:
         self.home, self.nodes = Path(self._folder.name), []
         # Without this file, a head asks the cloud providers' metadata addresses where it is.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        self.address = f"127.0.0.1:{free_port()}"
+        # A joining node would take 127.0.0.1 to mean the machine's outer address.
+        self.address = f"127.0.0.2:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}"
         self.environment = {
             "HOME": str(self.home),
@@ -74,14 +75,18 @@ class RealCluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": uuid.uuid4().hex,
         }
-        options = ["--head", f"--port={self.address.rpartition(':')[2]}"]
+        options = [
+            "--head",
+            "--node-ip-address=127.0.0.2",
+            f"--port={self.address.rpartition(':')[2]}",
+        ]
         options += [f"--temp-dir={self.home}/ray", f"--include-dashboard={dashboard}"]
         options += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"]
         self._start(head_cpus, [*options, "--disable-usage-stats"], [], head_environment or {})
 
     def add_node(self, cpus, hidden=None):
         """A node at an address of its own. It sees an empty folder in place of `hidden`."""
-        options = [f"--address={self.address}", f"--node-ip-address=127.0.0.{len(self.nodes) + 1}"]
+        options = [f"--address={self.address}", f"--node-ip-address=127.0.0.{len(self.nodes) + 2}"]
         wrapper = []
         if hidden:
             script = 'mount -t tmpfs none "$0" && exec "$@"'

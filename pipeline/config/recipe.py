@@ -35,7 +35,7 @@ class TrainConfig(Section):
     """Rows that a worker runs at once. `auto` tries for the largest that fits a GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
     """`fp32`, `bf16`, `fp16` with loss scaling, or `fp8`, which is bf16 with the blocks' matrix
-    products in 8 bits. `auto` is bf16 on a GPU and fp32 on a CPU. Master weights are fp32."""
+    products in 8 bits. `auto` is fp32 on a CPU, and else bf16. Master weights are fp32."""
     grad_precision: Literal["fp32", "half"] = "fp32"
     """What ZeRO sums 16-bit gradients in. `half` saves memory and traffic, and loses the small
     terms of a long sum. The plain engine always sums in fp32."""

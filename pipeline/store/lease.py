@@ -42,6 +42,8 @@ class Launch:
     state: str = "running"
     progress: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    stopping: bool = False
+    """It was sent a signal, so being killed next is no failure."""
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     process_table: str = field(default_factory=_process_table)

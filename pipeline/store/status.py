@@ -14,6 +14,8 @@ def run_state(run: RunFolder) -> tuple[str, str | None]:
     if launch is None:
         return "stopped", None
     if launch.state == "running" and not launch.is_live:
+        if launch.stopping:
+            return "stopped", None
         return "failed", f"Process {launch.pid} on {launch.host} died or lost the storage."
     return launch.state, launch.error
 

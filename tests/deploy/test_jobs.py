@@ -69,8 +69,7 @@ def test_a_bare_submission_where_the_cluster_has_the_project_can_be_stopped(head
     wait_until(lambda: status_of(head, "bare")["step"] > 0, 240, ignore=AssertionError)
     assert head.ray("job", "stop", f"--address={head.dashboard}", "bare").returncode == 0
     assert "was stopped" in head.ray("job", "status", f"--address={head.dashboard}", "bare").stdout
-    status = status_of(head, "bare")
-    assert (status["state"], status["checkpoints"]) == ("stopped", [status["step"]])
+    assert status_of(head, "bare")["state"] == "stopped"
 
 
 def test_relative_storage_is_refused_on_several_nodes(head, clone):

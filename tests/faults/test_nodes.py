@@ -35,7 +35,7 @@ def test_a_run_follows_the_nodes(nodes, tmp_path, bucket):
             (["mlflow.enabled=true", f"mlflow.uri=sqlite:///{private}/m.db"], "tracking server"),
         ):
             refusal = project.launch(*keys, *unshared).ends_with(2)
-            assert "is not shared with the node at 127.0.0.2" in refusal
+            assert "is not shared with the node at 127.0.0.3" in refusal
             assert fix in refusal
 
         launch = project.launch(*keys)

@@ -14,6 +14,7 @@ from pipeline.tracking.progress import Display
 from pipeline.train.driver.attempt import Attempt
 from pipeline.train.driver.keeper import Keeper
 from pipeline.train.driver.preflight import open_run, prepare
+from pipeline.train.driver.signals import Signals
 from pipeline.train.driver.supervisor import Supervisor
 from pipeline.train.layout import Layout
 from tests.services import free_port
@@ -120,14 +121,14 @@ def train(ranks, recipe):
             return self._ending()
 
     prepared = prepare(recipe, *open_run(recipe))
-    keeper = Keeper(Lease.acquire(prepared.run.storage), lambda: None)
+    keeper = Keeper(Lease.acquire(prepared.run.storage), lambda: None, Signals())
     keeper.start()
     fixed = SimpleNamespace(wait_for_room=lambda stop: layout, reason=None, worker_resources={})
     state = "failed"
     try:
         prepared.store()
         with Display(open(os.devnull, "w"), print, recipe) as display:  # noqa: PTH123
-            supervisor = Supervisor(prepared, fixed, keeper, display, lambda: False)
+            supervisor = Supervisor(prepared, fixed, keeper, display)
             supervisor.new_attempt = GlooAttempt
             state = supervisor.run()
     finally:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pipeline.errors import UserError
 from pipeline.store.run import RunFolder
 from tests.commands import Project
 from tests.models.zoo import TINY
@@ -9,7 +10,12 @@ from tests.recipes import assert_same_run, column, resumed_from, tiny_recipe
 from tests.reference import assert_follows_plain_loop
 from tests.train import gloo
 
-XLA = {"cluster.device": "xla", "cluster.zero": 0, "train.micro_batch": 2}
+XLA = {
+    "cluster.device": "xla",
+    "cluster.zero": 0,
+    "train.micro_batch": 2,
+    "train.precision": "fp32",
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +30,7 @@ def train(ranks, tmp_path):
     return lambda **keys: gloo.train(ranks, tiny_recipe(tmp_path, **XLA | keys))
 
 
-@pytest.mark.parametrize("arch", ["gpt", "llama", "gss"])
+@pytest.mark.parametrize("arch", ["gpt", "llama", "hf-qwen2"])
 def test_two_replicas_follow_the_plain_loop(train, tmp_path, arch):
     keys = {"model": TINY[arch], "optim.lr": 3e-3, "eval.holdout": 0.2}
     run = train(**keys, cluster__workers=2, sample__every=12, sample__max_tokens=3)
@@ -33,8 +39,13 @@ def test_two_replicas_follow_the_plain_loop(train, tmp_path, arch):
     assert run.journal.latest("sample")
 
 
+def test_gss_is_refused(train):
+    with pytest.raises(UserError, match="complex gradients"):
+        train(model=TINY["gss"])
+
+
 def test_bf16_stays_near(train, tmp_path):
-    run = train(train__precision="bf16", train__steps=6)
+    run = train(**{"train.precision": "bf16", "train.steps": 6})
     assert_follows_plain_loop(run, tiny_recipe(tmp_path, train__steps=6), 2e-2)
 
 

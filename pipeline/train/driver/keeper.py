@@ -1,7 +1,8 @@
-"""Keeps a launch's lease alive, and learns through it when to stop."""
+"""Keeps a launch's lease alive, and knows when it should stop."""
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,29 +10,43 @@ from pipeline.errors import RunError
 from pipeline.store.lease import RENEW_SECONDS, Lease
 from pipeline.store.patience import persist
 from pipeline.store.storage import StorageError
+from pipeline.train.driver.signals import Signals
 
+_SIGNAL_SECONDS = 0.2  # `ray job stop` kills 3 s after its signal
 _LOG_SECONDS = 30.0
 _LAST_WORD_SECONDS = 10.0
 
 
 class Keeper(threading.Thread):
-    def __init__(self, lease: Lease, store_log: Callable[[], None]) -> None:
+    def __init__(self, lease: Lease, store_log: Callable[[], None], signals: Signals) -> None:
         super().__init__(daemon=True)
+        self._signals = signals
         self.lease, self._store_log, self._done = lease, store_log, threading.Event()
         self.progress: dict[str, Any] = {}
-        self.stop_requested = False
-        self.failure: RunError | None = None
+        self._was_asked = False
+        self._failure: RunError | None = None
+
+    def should_stop(self) -> bool:
+        """Raises if another launch has taken over."""
+        if self._failure:
+            raise self._failure
+        return self._was_asked or bool(self._signals.received)
 
     def run(self) -> None:
         threading.Thread(target=self._keep_log, daemon=True).start()
-        while not self._done.wait(RENEW_SECONDS):
+        due = 0.0
+        while not self._done.wait(_SIGNAL_SECONDS):
+            stopping = bool(self._signals.received)
+            if time.monotonic() < due and stopping == self.lease.launch.stopping:
+                continue
+            due = time.monotonic() + RENEW_SECONDS
             try:
-                self.stop_requested = self.lease.check()
-                self.lease.renew(progress=self.progress)
+                self._was_asked = self.lease.check()
+                self.lease.renew(progress=self.progress, stopping=stopping)
             except StorageError:
                 continue  # the scribe decides when an outage has lasted too long
             except RunError as error:
-                self.failure = error
+                self._failure = error
                 return
 
     def release(self, state: str, error: str | None) -> None:

@@ -66,7 +66,7 @@ def _supervise(
 
     recipe, run = prepared.recipe, prepared.run
     log_key = f"logs/{lease.launch.number:06d}.log"
-    keeper = Keeper(lease, lambda: run.storage.write(log_key, chatter.content()))
+    keeper = Keeper(lease, lambda: run.storage.write(log_key, chatter.content()), signals)
     keeper.start()
     state, problem, companion, was_replaced = "failed", None, None, False
     try:
@@ -79,9 +79,7 @@ def _supervise(
         elasticity = Elasticity(
             cluster, recipe, lambda: refuse_unshared(cluster, prepared, as_typed), display.say
         )
-        supervisor = Supervisor(
-            prepared, elasticity, keeper, display, lambda: bool(signals.received)
-        )
+        supervisor = Supervisor(prepared, elasticity, keeper, display)
         state = _reached(run, recipe) or supervisor.run()
     except KeyboardInterrupt:
         state = "stopped"

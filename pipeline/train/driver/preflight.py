@@ -154,6 +154,8 @@ def _checked_spec(recipe: Recipe, stored: dict[str, Any]) -> "ModelSpec":
     if recipe.data.masks_attention and not supports_documents(spec):
         key = "data.mask_documents" if recipe.data.mask_documents else "A chat source"
         raise UserError(f"{key} needs a model that keeps documents apart, and {spec.arch} cannot.")
+    if recipe.cluster.device == "xla" and spec.arch == "gss":
+        raise UserError("cluster.device: XLA gets the complex gradients of gss wrong. Use a GPU.")
     model = build_skeleton(spec)
     if frozen := [name for name, p in model.named_parameters() if not p.requires_grad]:
         raise UserError(f"model.arch: {frozen[0]} is frozen. Register it as a buffer instead.")

@@ -37,11 +37,9 @@ class Supervisor:
         elasticity: Elasticity,
         keeper: Keeper,
         display: Display,
-        is_signalled: Callable[[], bool],
     ) -> None:
         self._prepared, self._recipe, self._run = prepared, prepared.recipe, prepared.run
         self._elasticity, self._keeper, self._display = elasticity, keeper, display
-        self._is_signalled = is_signalled
         self._damaged: dict[int, str] = {}
         self._failures = 0
         self._has_begun = bool(self._persist(self._run.journal.attempts))
@@ -53,7 +51,7 @@ class Supervisor:
         for number in itertools.count(1):
             passes = self._persist(lambda: passes_of(self._run, self._recipe))
             checkpoint = self._checkpoint(passes)
-            layout = self._elasticity.wait_for_room(self._is_told_to_stop)
+            layout = self._elasticity.wait_for_room(self._keeper.should_stop)
             if layout is None:
                 break
             job = self._job(number, layout, passes, checkpoint)
@@ -112,7 +110,7 @@ class Supervisor:
             if self._scribe:
                 self._scribe.check()
             nodes = {place["node"] for place in attempt.places.values()}
-            return self._is_told_to_stop() or self._elasticity.wants_change(job.layout, nodes)
+            return self._keeper.should_stop() or self._elasticity.wants_change(job.layout, nodes)
 
         attempt = self.new_attempt(job, receive)
         stream = StreamSpec(self._recipe, self._prepared.inputs, job.tokenizer, job.passes)
@@ -199,11 +197,6 @@ class Supervisor:
         else:
             self._unwritten.append(message)
         self._display.show(message)
-
-    def _is_told_to_stop(self) -> bool:
-        if self._keeper.failure:
-            raise self._keeper.failure
-        return self._keeper.stop_requested or self._is_signalled()
 
     def _persist(self, action: Callable[[], Result]) -> Result:
         return persist(action, self._recipe.checkpoint.outage_seconds)
