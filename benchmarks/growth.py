@@ -24,6 +24,7 @@ from pipeline.data.stream import Stream, StreamSpec
 _COPIES = 10  # of the text, in the smaller corpus
 _STEPS = 60
 _MANY_FILES = 100_000
+_ARCHIVE_BYTES = 2 * 10**9
 
 
 def write_corpus(path: Path, texts: list[str], copies: int) -> None:
@@ -40,6 +41,14 @@ def write_corpus(path: Path, texts: list[str], copies: int) -> None:
     content = zstandard.compress(as_jsonl(texts)) if path.suffix == ".zst" else as_jsonl(texts)
     with path.open("wb") as file:
         file.writelines([content] * copies)
+
+
+def write_archive(folder: Path, texts: list[str]) -> Path:
+    import zstandard
+
+    copies = -(-_ARCHIVE_BYTES // len(zstandard.compress(as_jsonl(texts))))
+    write_corpus(path := folder / "archive.jsonl.zst", texts, copies)
+    return path
 
 
 def peak_megabytes(pid: int | str = "self") -> float:
@@ -74,6 +83,12 @@ def resume(spec: StreamSpec, cursor: dict[str, Any]) -> tuple[float, float]:
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
+def whole_epoch(path: Path) -> str:
+    tokens = sum(batch.targets for batch in Stream(spec_for([{"path": str(path)}], epochs=1)))
+    size, peak = path.stat().st_size / 1e9, peak_megabytes()
+    return f"all {size:.2f} GB of {path.name}: {tokens / 1e9:.2f}B tokens, peak {peak:.0f} MB"
+
+
 def in_new_process(call: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(call, *arguments).result()
@@ -104,6 +119,7 @@ def main() -> None:
             (path := Path(folder, str(n // 1000), f"{n}.txt")).parent.mkdir(exist_ok=True)
             path.write_text(texts[n % len(texts)][:4000])
         report(f"{_MANY_FILES:,} files", Path(folder))
+        print(in_new_process(whole_epoch, write_archive(Path(folder), texts)))
 
 
 if __name__ == "__main__":

@@ -6,26 +6,24 @@ python -m benchmarks.growth_dealer archive FOLDER_OF_TXT_FILES...   memory on a 
 
 import argparse
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import ray
-import zstandard
 
 from benchmarks._corpus import (
     BATCH,
     SEQ_LEN,
-    as_jsonl,
     cpu_seconds,
     cpu_seconds_since,
     local_ray,
     read_texts,
     spec_for,
 )
-from benchmarks.growth import peak_megabytes, write_corpus
+from benchmarks.growth import peak_megabytes, write_archive, write_corpus
 from pipeline.data.dealer import DealerHandle, data_actor_pids, deal, start_dealer, stop_dealer
 
 _WARM_STEPS, _STEPS = 20, 600
-_ARCHIVE_BYTES = 2 * 10**9
 
 
 def fetch_until(handle: DealerHandle, steps: list[int], last: int) -> None:
@@ -56,12 +54,10 @@ def ranks(texts: list[str], folder: Path) -> None:
 
 
 def archive(texts: list[str], folder: Path) -> None:
-    copies = -(-_ARCHIVE_BYTES // len(zstandard.compress(as_jsonl(texts))))
-    write_corpus(path := folder / "corpus.jsonl.zst", texts, copies)
-    spec = spec_for([{"path": str(path)}], epochs=1)
-    handle = start_dealer(spec, None, world=1, actors=2, environment={})
-    tokens = sum(batch.targets for batch in deal(handle, 0))
-    print(f"{path.stat().st_size / 1e9:.2f} GB stored, {tokens / 1e9:.2f}B tokens")
+    spec = spec_for([{"path": str(write_archive(folder, texts))}])
+    handle = start_dealer(spec, None, world=1, actors=1, environment={})
+    tokens = sum(batch.targets for batch in islice(deal(handle, 0), _STEPS))
+    print(f"the first {tokens / 1e6:.0f}M tokens")
     for role, pids in data_actor_pids(handle).items():
         print(f"{role}: peak {max(map(peak_megabytes, pids)):.0f} MB resident")
     stop_dealer(handle)

@@ -74,7 +74,7 @@ def test_ranks_get_the_serial_stream_through_the_death_of_an_actor_and_the_reade
     ranks = [deal(handle, rank) for rank in range(3)]
     for whole, *shares in zip(take(spec, 1500), *ranks, strict=True):
         assert_is_dealt(whole, shares)
-        if whole.step in (10, 800):
+        if whole.step in (10, 300):
             os.kill(
                 data_actor_pids(handle)["pool" if whole.step == 10 else "reader"][0], signal.SIGKILL
             )

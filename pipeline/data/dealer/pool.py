@@ -46,7 +46,12 @@ def run_dataset(
         batch_size=None,
         batch_format="pyarrow",
     )
-    for bundle in dataset.iter_internal_ref_bundles():
+    # Private, because no public iterator gives the executor, whose operators keep statistics on
+    # every block for ever. That is a leak in a Dataset that never ends.
+    bundles, _, executor = dataset._execute_to_iterator()
+    for bundle in bundles:
+        for operator in executor._topology:
+            getattr(operator, "_output_blocks_stats", []).clear()
         for table in ray.get(list(bundle.block_refs)):
             yield from _unwrap(table)
 

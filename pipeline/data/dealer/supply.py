@@ -75,10 +75,11 @@ class PoolSupply:
             self._taken[source] += 1
             self._starts[source].place, self._starts[source].earlier = result[-1].next, []
             self._waiting_for = None
-            # Two blocks for each actor keep the pool busy. Sources get them by their recent use.
+            # Ray Data moves blocks on only ten times a second, so it takes about four for each
+            # actor to keep the pool busy. Sources get them by their recent use.
             self._recent.append(source)
             share = self._recent.count(source) / len(self._recent)
-            self._order(source, min(self._taken[source], math.ceil((2 * self._actors + 1) * share)))
+            self._order(source, min(self._taken[source], math.ceil((4 * self._actors + 1) * share)))
             return result
 
     def _order(self, source: int, ahead: int) -> None:
