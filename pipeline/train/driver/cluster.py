@@ -92,14 +92,14 @@ class Cluster:
             request_resources(bundles=bundles)
 
     def unseen(self, paths: list[str]) -> tuple[str, str] | None:
-        """A path, and the address of a node that does not have it."""
+        """A path, and the address of a node that does not have it. Every node is asked."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         def missing() -> list[str]:
             return [path for path in paths if not Path(path).exists()]
 
         here = self._ray.get_runtime_context().get_node_id()
-        others = [node for node in self.nodes() if node["NodeID"] != here] if paths else []
+        others = [node for node in self.nodes() if node["NodeID"] != here]
         places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
         task = self._ray.remote(num_cpus=0)(missing)
         answers = [task.options(scheduling_strategy=place).remote() for place in places]

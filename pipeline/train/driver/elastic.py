@@ -44,8 +44,11 @@ class Elasticity:
             waited = time.monotonic() - began
             layout = self._fit(self._cluster.free_room())
             if layout and (waited > _SETTLE_SECONDS or layout == self._fit(self._cluster.room())):
+                # The check waits on a node that has just died until Ray knows that it has.
+                room = self._cluster.room()
                 self._check_nodes()
-                return layout
+                if self._cluster.room() == room:
+                    return layout
             if waited > self._recipe.cluster.wait_seconds:
                 raise RunError(
                     f"The cluster had no room for the workers for {waited:.0f} s "

@@ -1,0 +1,40 @@
+"""Runs that released versions stored, at step 6 of 12. Never change their files: add a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import headrace
+from pipeline.config.load import load_recipe
+from pipeline.data.trace import trace_rows
+from pipeline.store.formats import FORMAT_VERSION
+from pipeline.tracking.mirror import Mirror
+from pipeline.train.replay import stream_near
+from tests.recipes import resumed_from
+from tests.train import gloo
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_opens_and_goes_on_as_it_would_have(version, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    wanted = [json.loads(line) for line in Path("steps.jsonl").read_text().splitlines()]
+    status = headrace.status("runs/run")
+    assert [status[key] for key in ("state", "step", "checkpoints")] == ["stopped", 6, [6]]
+    assert headrace.load("runs/run")[1].name == "bytes"
+    rows = trace_rows(*stream_near("runs/run", [], 5), 5, 1)
+    assert sum(sum(row["trained"]) for row in rows) == wanted[4]["tokens"] - wanted[3]["tokens"]
+
+    ranks = gloo.Ranks()
+    try:
+        run = gloo.train(ranks, load_recipe("run.yaml", ["cluster.workers=1"]))
+    finally:
+        ranks.close()
+    assert resumed_from(run) == [3, 6]
+    for found, expected in zip(run.metrics(), wanted, strict=True):
+        assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4)
+    mirror = Mirror(run, f"sqlite:///{tmp_path}/mlflow.db")
+    mirror.sync()
+    assert len(mirror.client.get_metric_history(mirror.run_id, "train/loss")) == 12
