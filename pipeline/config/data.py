@@ -102,7 +102,7 @@ class DataConfig(Section):
     """The corpora to mix."""
     mixtures: list[Mixture] = []
     """Changes of the weights during the run, for annealing and curricula."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
     """`bytes`, a tiktoken name, a hub id, a folder, or `ids:N` for sources that are already ids
     below N. Null is the tokenizer of `init_from` or `branch_from`, or else `gpt2`."""
     chat_template: Literal["auto", "builtin"] = "auto"
