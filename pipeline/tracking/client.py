@@ -37,7 +37,6 @@ def experiment_id(client: Any, name: str) -> str:
         uri, artifacts = client.tracking_uri, None
         if uri.startswith(SQLITE):
             artifacts = artifacts_beside(Path(uri.removeprefix(SQLITE)))
-        # Without the tag, the UI opens on its view for prompts and traces.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         try:
             client.create_experiment(name, artifacts, tags)

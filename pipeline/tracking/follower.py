@@ -37,8 +37,7 @@ class Follower:
             if self._mirror is None:
                 self._mirror = Mirror(self._run, self._uri, relinks=True)
                 if self._uri.startswith("http"):
-                    page = f"#/experiments/{self._mirror.experiment_id}/runs/{self._mirror.run_id}"
-                    _say(f"MLflow: {self._uri.rstrip('/')}/{page}")
+                    _say(f"MLflow: {self._uri.rstrip('/')}/{self._mirror.page('model-metrics')}")
             if self._state:
                 self._mirror.set_state(self._state)
             self._mirror.sync(self._state)

@@ -46,6 +46,12 @@ class Mirror:
         self._story, self._second, self._reported = Story(), 0, -math.inf
         self._describe(found)
 
+    def page(self, tab: str | None) -> str:
+        """The address in the UI of a tab of this run, or else of its experiment's runs."""
+        below = f"/{self.run_id}/{tab}" if tab else ""
+        # MLflow 3.18 ignores the experiment's kind, and would open on its view for prompts.
+        return f"#/experiments/{self.experiment_id}/runs{below}?workflowType=machine_learning"
+
     def set_state(self, state: str) -> None:
         if (status := _STATUS[state]) == self._status:
             return

@@ -24,6 +24,7 @@ _SYNC_SECONDS = 10.0
 _SERVER_SETTINGS = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # or it starts half a dozen more processes
     "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
 }
 
 
@@ -35,20 +36,21 @@ def serve(location: str, port: int, say: Callable[[str], None]) -> None:
     say(f"Filling {database} and starting MLflow...")
     open_client(f"{SQLITE}{database}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    server = _start_server(database, port)
+    log = database.with_name("mlflow-server.log")
+    server = _start_server(database, port, log)
     try:
         mirrors = [Mirror(run, f"{SQLITE}{database}") for run in runs]
         live = [pair for pair in zip(runs, mirrors, strict=True) if _sync(*pair)]
         while server.poll() is None and not _is_listening(port):
             time.sleep(0.2)
-        page = f"#/experiments/{mirrors[0].experiment_id}/runs"
-        page += f"/{mirrors[0].run_id}/model-metrics" if len(runs) == 1 else ""
+        # One run opens on its report, which has the loss first. The charts start with `data/`.
+        page = mirrors[0].page("artifacts/report.html" if len(runs) == 1 else None)
         if server.poll() is None:
             say(f"MLflow is at http://{HOST}:{port}/{page} (Ctrl-C stops it)")
         while server.poll() is None:
             time.sleep(_SYNC_SECONDS)
             live = [pair for pair in live if _sync(*pair)]
-        raise RunError(f"The MLflow server exited with status {server.returncode}.")
+        raise RunError(f"The MLflow server exited with status {server.returncode}. See {log}.")
     finally:
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(server.pid).children(recursive=True):
@@ -79,9 +81,11 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex((HOST, port)) == 0
 
 
-def _start_server(database: Path, port: int) -> "subprocess.Popen[bytes]":
+def _start_server(database: Path, port: int, log: Path) -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-m", "mlflow", "server", "--workers=1", "--no-serve-artifacts"]
     command += [f"--host={HOST}", f"--port={port}", f"--backend-store-uri={SQLITE}{database}"]
     command += [f"--default-artifact-root={artifacts_beside(database)}"]
     command += ["--uvicorn-opts=--log-level warning"]
-    return subprocess.Popen(command, env=_SERVER_SETTINGS | os.environ, stdout=subprocess.DEVNULL)
+    with log.open("wb") as output:  # it logs tracebacks that harm nothing
+        environment = _SERVER_SETTINGS | os.environ
+        return subprocess.Popen(command, env=environment, stdout=output, stderr=output)

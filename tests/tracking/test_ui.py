@@ -28,9 +28,10 @@ def test_a_reviewer_sees_the_charts_and_a_script_in_a_sample_stays_text(written)
     try:
         url = next(found[0] for line in ui.stdout if (found := re.search(r"http://\S+", line)))
         with chromium() as browser:
-            browser.get(url)
+            browser.get(url.replace("artifacts/report.html", "model-metrics"))
             wait_until(lambda: "train/loss" in page_text(browser), ignore=WebDriverException)
-            browser.get(url.replace("model-metrics", "artifacts/report.html"))
+            assert "Judges" not in page_text(browser)  # the training view, not that for prompts
+            browser.get(url)
             browser.switch_to.frame(
                 wait_until(lambda: browser.find_elements(By.TAG_NAME, "iframe"))[0]
             )

@@ -23,8 +23,9 @@ _GPT2_REPOSITORY = "openai-community/gpt2"
 _GPT2_MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
 _GIGATOKEN_SCHEMES = {"gpt2": "gpt2", "r50k": "gpt2", "cl100k": "gpt4", "o200k": "o200k"}
 # tiktoken's regular expression engine overflows its stack on a long enough run of white space.
-_LONG_RUN = 20_000
-_LONG_WHITE_SPACE = re.compile(rf"(?<!\s)\s{{{_LONG_RUN}}}")
+_LONG_RUN = re.compile(r"(?<!\s)\s{20000}")
+# Such a run shows among every thousandth character too, and those are quick to search.
+_STRIDE, _SAMPLED_RUN = 1000, re.compile(r"\s{20}")
 
 
 class TiktokenTokenizer(TableTokenizer):
@@ -81,7 +82,7 @@ class TiktokenTokenizer(TableTokenizer):
 
     def encode_reference(self, text: bytes) -> Ids:
         decoded = text.decode()
-        if len(decoded) < _LONG_RUN or not _LONG_WHITE_SPACE.search(decoded):
+        if not (_SAMPLED_RUN.search(decoded[::_STRIDE]) and _LONG_RUN.search(decoded)):
             return self._encoding.encode_to_numpy(decoded, disallowed_special=()).view(np.int32)
         import regex
 
