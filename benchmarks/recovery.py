@@ -23,8 +23,8 @@ def members(driver: psutil.Process, title: str) -> list[psutil.Process]:
     return found
 
 
-def step_of(run: RunFolder) -> dict[str, float]:
-    return run.journal.latest("step") or {"step": 0, "time": 0}
+def step_of(run: RunFolder) -> int:
+    return int((run.journal.latest("step") or {}).get("step", 0))
 
 
 def main() -> None:
@@ -40,10 +40,10 @@ def main() -> None:
                 time.sleep(1)
 
         for mark in MARKS:
-            wait_until(lambda: step_of(run)["step"] >= mark)  # noqa: B023
+            wait_until(lambda: step_of(run) >= mark)  # noqa: B023
             groups = [[driver], *(members(driver, title) for title in PARTS.values())]
             sizes = [" + ".join(f"{p.memory_info().rss / 1e6:.0f}" for p in g) for g in groups]
-            memory.append([str(step_of(run)["step"]), *sizes])
+            memory.append([str(step_of(run)), *sizes])
         for kill in range(1, KILLS + 1):
             killed = time.time()
             members(driver, PARTS["Workers"])[-1].kill()
