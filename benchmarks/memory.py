@@ -47,7 +47,7 @@ def measure(case: dict[str, Any]) -> dict[str, float]:
         engine.step(Update(1e-4))
     on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else on_host
-    return {"predicted": predicted.total, "measured": peak}
+    return {"predicted": predicted.total_bytes, "measured": peak}
 
 
 def main() -> None:

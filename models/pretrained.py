@@ -17,6 +17,7 @@ from models.zoo import ARCHITECTURES, ModelSpec, architecture, build_skeleton, r
 
 OWN_MODEL_TYPE = "headrace"
 """The `model_type` of an exported model that transformers has no class for."""
+OWN_FORMAT_VERSION = 1
 
 UNSTATED_CONTEXT = 2048
 """The context of a model that has no limit, or does not say."""
@@ -26,6 +27,11 @@ def read_folder(folder: Path, *, native: bool = True) -> tuple[ModelSpec, Weight
     """The model in a Hugging Face folder; one of our own architectures if `native` and it fits."""
     settings = read_config(str(folder))
     if settings.get("model_type") == OWN_MODEL_TYPE:
+        if (version := settings.get("format_version")) != OWN_FORMAT_VERSION:
+            raise ModelError(
+                f"{folder} has format version {version}, and this Headrace reads "
+                f"version {OWN_FORMAT_VERSION}. Upgrade Headrace."
+            )
         try:
             spec = ModelSpec.model_validate(settings.get("spec"))
         except ValidationError as error:

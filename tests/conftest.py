@@ -87,6 +87,15 @@ def bucket(minio, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def ranks():
+    from tests.train.gloo import Ranks
+
+    group = Ranks()
+    yield group
+    group.close()
+
+
+@pytest.fixture(scope="session")
 def shared_cluster():
     shared = SharedCluster()
     yield shared

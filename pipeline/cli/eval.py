@@ -8,15 +8,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pipeline.cli.arguments import Json
+from pipeline.cli.arguments import Device, Json, Model, OtherTokenizer, Precision
 from pipeline.errors import UserError
 
 
 def command(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="RUN, RUN@STEP, a Hugging Face folder or a hub id."),
-    ],
+    model: Model,
     data: Annotated[
         list[str] | None,
         typer.Option(metavar="PATH", help="A file, folder, glob or URL. Repeat it for more."),
@@ -50,11 +47,9 @@ def command(
         int | None, typer.Option(min=1, help="Tokens in a row. Default: the run's, or the context.")
     ] = None,
     batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one forward pass.")] = 4096,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[
-        Literal["fp32", "bf16", "fp16"], typer.Option(help="What the model computes in.")
-    ] = "fp32",
-    tokenizer: Annotated[str | None, typer.Option(help="Instead of the model's own.")] = None,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    tokenizer: OtherTokenizer = None,
     record: Annotated[bool, typer.Option(help="Keep a run's scores with it and in MLflow.")] = True,
     as_json: Json = False,
 ) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import sys
 from dataclasses import asdict
@@ -10,17 +9,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from pipeline.cli.arguments import Json
+from pipeline.cli.arguments import Json, Model, OtherTokenizer
 from pipeline.errors import UserError
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}
 
 
 def command(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="RUN, RUN@STEP, a Hugging Face folder or a hub id."),
-    ],
+    model: Model,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A folder, s3://... or gs://...")],
     precision: Annotated[
         Literal["fp32", "bf16", "fp16"], typer.Option(help="What the weights are stored in.")
@@ -30,7 +26,7 @@ def command(
     register: Annotated[
         str | None, typer.Option(metavar="NAME", help="Add it to MLflow's model registry.")
     ] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="Instead of the model's own.")] = None,
+    tokenizer: OtherTokenizer = None,
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face folder, reloaded and checked against the model."""
@@ -40,10 +36,13 @@ def command(
     from pipeline.evaluate.devices import PRECISIONS
     from pipeline.evaluate.export import export
     from pipeline.evaluate.origin import RunOrigin, open_model
+    from pipeline.tracking.registry import register_model, registry_uri
 
-    origin = open_model(model)
-    if register and not (isinstance(origin, RunOrigin) or os.environ.get("MLFLOW_TRACKING_URI")):
-        raise UserError("--register: the model is not from a run, so set MLFLOW_TRACKING_URI.")
+    origin, run, step = open_model(model), None, None
+    if isinstance(origin, RunOrigin):
+        run, step = origin.run, origin.checkpoint.step
+    if register:
+        registry_uri(run)  # refuses now, and not after the export
     result = export(
         origin,
         out,
@@ -59,11 +58,6 @@ def command(
         print(f"Reloaded, its logits differ by at most {result.logit_difference:.1e}.")
         print(*result.caveats, "", result.loader, sep="\n")
     if register:
-        from pipeline.tracking.registry import register_model
-
-        run, step = (
-            (origin.run, origin.checkpoint.step) if isinstance(origin, RunOrigin) else (None, None)
-        )
         with contextlib.redirect_stdout(sys.stderr):
             version = register_model(run, step, result.url, register)
             print(f"Registered in MLflow as version {version} of {register}.")

@@ -9,6 +9,12 @@ import typer
 from pipeline.cli.arguments import Json, Overrides, RecipeName
 from pipeline.errors import UserError
 
+_CLUSTERS = {
+    "local": "this machine",
+    "joined": "the one in RAY_ADDRESS",
+    "described": "as described",
+}
+
 
 def command(
     recipe: RecipeName,
@@ -51,17 +57,19 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"Length      {plan['steps']:,} steps, {short(plan['tokens'])} tokens"
     for source in plan["sources"]:
         size = "endless"
-        if source["tokens"]:
-            size = f"about {short(source['tokens'])} tokens, {source['epochs']:,.2f} epochs"
+        if tokens := source["epoch_tokens"]:
+            size = f"about {short(tokens)} tokens, {source['epochs']:,.2f} epochs"
         yield f"Source      {source['name']}: {source['share']:.0%} of the run; {size}"
-    yield f"Cluster     {plan['cluster']}: {Layout(**plan['layout'])}"
+    yield f"Cluster     {_CLUSTERS[plan['cluster']]}: {Layout(**plan['layout'])}"
     yield f"Actors      {plan['actors_needed']} will keep the workers fed"
     yield f"Checkpoint  {plan['checkpoint_bytes'] / 1e9:,.3g} GB"
-    yield f"MLflow      {plan['mlflow']}"
+    yield f"MLflow      {_mlflow(plan['mlflow'])}"
     yield f"\nMemory of each worker, in GB of {plan['device_bytes'] / 1e9:,.0f}"
     yield "  zero  micro-batch     state  activations     total"
     for need in plan["memory"]:
-        state, activations, total = (need[key] / 1e9 for key in ("state", "activations", "total"))
+        state, activations, total = (
+            need[f"{part}_bytes"] / 1e9 for part in ("state", "activation", "total")
+        )
         figures = f"{state:10.2f}{activations:13.2f}{total:10.2f}"
         verdict = "" if need["fits"] else "  too large"
         yield f"{need['zero']:6}{need['micro_batch']:13}{figures}{verdict}"
@@ -72,8 +80,14 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
             f"Measured: {measured['tokens_per_s']:,.0f} tokens a second, "
             f"{measured['data_wait_share']:.1%} of it waiting for data"
             f"{f', {peak:.1f} GB at the peak' if peak else ''}. "
-            f"The run needs {duration(measured['seconds_to_finish'])} more."
+            f"The run needs {duration(measured['remaining_s'])} more."
         )
+
+
+def _mlflow(store: dict[str, str] | None) -> str:
+    if store and store["error"]:
+        return "{uri} does NOT answer, so training would go on without it: {error}".format(**store)
+    return store["uri"] if store else "off"
 
 
 def _advice(plan: dict[str, Any]) -> str:

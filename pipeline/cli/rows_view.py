@@ -1,7 +1,6 @@
 """Prints the rows of `headrace inspect` for a person."""
 
 import codecs
-import re
 from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -9,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
+from pipeline.terminal import visible
+
 if TYPE_CHECKING:
     from pipeline.data.tokenizers import Tokenizer
 
-# Control characters but for tab and newline, and those that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MOST_ORIGINS = 8
 
 
@@ -21,7 +20,7 @@ def show_rows(console: Console, rows: Iterable[dict[str, Any]], tokenizer: "Toke
     for number, row in enumerate(rows):
         if number == 0:
             console.print(Text("Text between ⟦ and ⟧ is context only. The rest is trained on.\n"))
-        title = f"step {row['step']}, row {row['row']}: {_visible(row['source_name'])}"
+        title = f"step {row['step']}, row {row['row']}: {visible(row['source_name'])}"
         padding = f", {row['padding']:,} of padding" if row["padding"] else ""
         console.rule(
             Text(f"{title}, {sum(row['trained']):,} targets{padding}", "bold"), align="left"
@@ -32,7 +31,7 @@ def show_rows(console: Console, rows: Iterable[dict[str, Any]], tokenizer: "Toke
 
 
 def _origins(documents: list[dict[str, Any]]) -> Text:
-    lines = [f"{_visible(d['file'])}, record {d['index']}" for d in documents[:_MOST_ORIGINS]]
+    lines = [f"{visible(d['file'])}, record {d['index']}" for d in documents[:_MOST_ORIGINS]]
     if len(documents) > _MOST_ORIGINS:
         lines.append(f"and {len(documents) - _MOST_ORIGINS} more; --json lists them all")
     return Text("\n".join(lines), "cyan")
@@ -48,11 +47,6 @@ def _text(row: dict[str, Any], tokenizer: "Tokenizer") -> Text:
         text.append("" if is_trained else "⟦", style)
         for is_control, tokens in groupby((token for token, _ in run), control.__contains__):
             part = decoder.decode(tokenizer.token_bytes(list(tokens)))
-            text.append(_visible(part), f"{style} magenta" if is_control else style)
+            text.append(visible(part), f"{style} magenta" if is_control else style)
         text.append("" if is_trained else "⟧", style)
     return text.append(decoder.decode(b"", final=True))
-
-
-def _visible(text: str) -> str:
-    text = text.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -1,23 +1,19 @@
 """`headrace sample`."""
 
+import json
 import math
-import re
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from pipeline.cli.arguments import Json
+from pipeline.cli.arguments import Device, Json, Model, OtherTokenizer, Precision
 from pipeline.errors import UserError
-
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from pipeline.terminal import visible
 
 
 def command(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="RUN, RUN@STEP, a Hugging Face folder or a hub id."),
-    ],
+    model: Model,
     prompt: Annotated[str, typer.Option(help="The text to continue; - reads stdin.")] = "",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
@@ -26,11 +22,9 @@ def command(
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
     chat: Annotated[bool, typer.Option("--chat", help="Reply to the prompt as a message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[
-        Literal["fp32", "bf16", "fp16"], typer.Option(help="What the model computes in.")
-    ] = "fp32",
-    tokenizer: Annotated[str | None, typer.Option(help="Instead of the model's own.")] = None,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    tokenizer: OtherTokenizer = None,
     as_json: Json = False,
 ) -> None:
     """Generate text, and show it as it comes."""
@@ -43,8 +37,6 @@ def command(
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if chat and not prompt:
         raise UserError("--chat needs a message: give --prompt.")
-    import json
-
     from models.weights import load_model
     from pipeline.evaluate.devices import PRECISIONS, choose_device
     from pipeline.evaluate.generate import Sampling
@@ -80,6 +72,6 @@ def command(
 
 def _show(text: str) -> None:
     if sys.stdout.isatty():  # a model can write anything, escape sequences included
-        text = _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+        text = visible(text)
     encoding = sys.stdout.encoding
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

@@ -15,7 +15,7 @@ FREE_ON_RESUME = (
     *("eval.every", "eval.max_tokens", "eval.sources*"),
     *("train.micro_batch", "train.compile", "train.stop_at"),
     # The pinned inputs compare these by content instead.
-    *("data.actors", "data.tokenizer", "data.sources.*.path"),
+    *("data.tokenizer", "data.sources.*.path"),
     *RESUMABLE_KEYS,
 )
 

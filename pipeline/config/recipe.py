@@ -196,17 +196,17 @@ class MlflowConfig(Section):
     """A tracking URI. Null is `MLFLOW_TRACKING_URI`, or else `<storage>/mlflow.db`."""
     experiment: str = Field(default="headrace", min_length=1)
     """The experiment that holds the run."""
-    layer_norms_every: Whole = 0
-    """Log each layer's gradient and weight norm every this many steps. 0 is off."""
 
 
 class ProfileConfig(Section):
-    """A trace of the first worker, stored in the run's `profiles/` folder."""
+    """Closer looks at training, each of which slows it."""
 
     step: Count | None = None
-    """The first step to trace. Null is off."""
+    """Trace the first worker from this step, into the run's `profiles/` folder. Null is off."""
     steps: Annotated[Count, Field(le=100)] = 3
     """How many steps to trace."""
+    norms_every: Whole = 0
+    """Log each layer's gradient and weight norm every this many steps. 0 is off."""
 
 
 class Recipe(Section):
@@ -223,8 +223,8 @@ class Recipe(Section):
     branch_from: str | None = None
     """`RUN@STEP`, whose weights, optimizer, step and data position this run continues."""
     size: Annotated[int, Field(ge=1, strict=True)] | None = None
-    """A number of layers. The width, heads, tokens, batch size and learning rate follow from it,
-    where the recipe leaves them out."""
+    """A number of layers. The width, heads, tokens, batch size and Muon's learning rate follow
+    from it, where the recipe leaves them out."""
     model: dict[str, Any] = {}
     """`arch` and that architecture's keys."""
     data: DataConfig

@@ -17,17 +17,26 @@ def sized(keys: dict[str, Any]) -> dict[str, Any]:
         return keys
     width = _HEAD_WIDTH * size
     tokens = _TOKENS_A_PARAMETER * (12 * size * width + _VOCABULARY) * width
-    derived = {
+    derived: dict[str, dict[str, Any]] = {
         "model": {"layers": size, "width": width, "heads": size},
         # The best batch grows with the root of the run's length: 256 rows for 2.5B tokens.
         "train": {"tokens": tokens, "batch_size": 2 ** round(math.log2(tokens / 38_000) / 2)},
         # 8e-3 is Muon's best at width 128. Wider models want less.
         "optim": {"lr": float(f"{8e-3 * math.sqrt(128 / width):.2g}")},
     }
+    if _given(keys, "model", "arch") == "gss":
+        del derived["model"]["heads"]
+    if _given(keys, "optim", "name") != "muon":
+        del derived["optim"]
     for section, values in derived.items():
-        given = keys.get(section) or {}
         for key, value in values.items():
             rivals = ("tokens", "steps") if key == "tokens" else (key,)
-            if isinstance(given, dict) and all(given.get(rival) is None for rival in rivals):
+            if all(_given(keys, section, rival) is None for rival in rivals):
                 keys = with_override(keys, f"{section}.{key}", value)
     return keys
+
+
+def _given(keys: dict[str, Any], section: str, key: str) -> Any:
+    """A section that is no mapping counts as given, and validation then refuses it."""
+    given = keys.get(section) or {}
+    return given.get(key) if isinstance(given, dict) else given

@@ -14,7 +14,7 @@ from pipeline.data.files.selection import find_files
 from pipeline.errors import UserError
 from pipeline.secrets import redact_urls
 
-# Hashing is bounded for the whole corpus, so a small one is hashed in full.
+# The files share the bytes that are hashed, so a small corpus is hashed in full.
 _SAMPLE_IN_ALL, _LEAST_SAMPLE, _MOST_SAMPLE = 64 << 20, 8 << 10, 8 << 20
 _SAMPLE_PLACES = 4
 # A store's tags pin its files. A few samples let the corpus be recognized in another store.

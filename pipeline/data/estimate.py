@@ -26,7 +26,7 @@ def _estimate(spec: StreamSpec, source: int) -> dict[str, Any]:
     tokens = targets if is_whole else targets * sum(corpus.sizes) // max(1, raw.next.consumed)
     return {
         "name": corpus.name,
-        "tokens": None if packer.source.synthetic else tokens,
+        "epoch_tokens": None if packer.source.synthetic else tokens,
         "is_exact": is_whole,
         "tokens_per_cpu_second": targets / seconds,
     }

@@ -61,8 +61,6 @@ def scored_rows(
     data = DataConfig(sources=list(sources), seq_len=seq_len, mask_documents=mask_documents)
     corpora = []
     for source, name in zip(sources, source_names(sources), strict=True):
-        if source.synthetic and max_tokens is None:
-            raise UserError("A synthetic source never ends, so it cannot be scored whole.")
         with blaming(name):
             corpora.append(pin_source(source, name))
     for source, corpus in zip(sources, corpora, strict=True):

@@ -19,7 +19,7 @@ NextBlock = Callable[[int], Block]
 """Gives a source's next block, starting with the one that the cursor has open."""
 
 SKIPPED = ("empty", "empty_files", "malformed", "no_targets")
-COUNTED = (*SKIPPED, "records", "replaced", "cut", "held_out", "passed_tokens")
+COUNTED = (*SKIPPED, "records", "replaced", "cut", "held_out", "passed_over_tokens")
 
 
 class Pick(NamedTuple):
@@ -122,7 +122,7 @@ class Mixer:
         for number in count(self._cursor.step + 1):
             for _ in range(self._spec.passes.get(number, 0)):
                 for pick in self._draw(number):
-                    self._feeds[pick.source].state.counts["passed_tokens"] += _targets(pick)
+                    self._feeds[pick.source].state.counts["passed_over_tokens"] += _targets(pick)
             picks = self._draw(number)
             if not picks:
                 return

@@ -21,6 +21,13 @@ def joined(parts: list[Cells]) -> Cells:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+def share_of(rows: int, rank: int, world: int) -> slice:
+    """Which of a batch's rows a rank trains on."""
+    each, extra = divmod(rows, world)
+    start = rank * each + min(rank, extra)
+    return slice(start, start + each + (rank < extra))
+
+
 @dataclass(frozen=True)
 class Rows:
     """Rows of `seq_len + 1` tokens. The first token of a row is context only."""

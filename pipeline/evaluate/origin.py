@@ -8,24 +8,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from models.base import LanguageModel
-from models.foreign import misfit
 from models.pretrained import read_folder, read_weights_file
 from models.resize import continue_from
-from models.weights import Weights, load_model, stored_tensors
-from models.zoo import ModelSpec, build_skeleton
+from models.weights import Weights, load_model
+from models.zoo import ModelSpec
 from pipeline.buckets import SCHEMES
 from pipeline.data.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer
 from pipeline.data.tokenizers.base import SETTINGS_FILE
-from pipeline.errors import RunError, UserError
+from pipeline.errors import UserError
 from pipeline.evaluate import download
+from pipeline.evaluate.checkpoint_weights import CheckpointWeights
 from pipeline.evaluate.devices import choose_device
 from pipeline.secrets import redact
-from pipeline.store.checkpoints import Checkpoint
-from pipeline.store.fragments import DamagedCheckpointError
 from pipeline.store.run import RunFolder, runs_in, split_step
 from pipeline.store.storage import open_storage
 
@@ -88,7 +83,7 @@ class RunOrigin(Origin):
 
     def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
         spec = ModelSpec.model_validate(self.checkpoint.manifest.model)
-        return spec, checkpoint_weights(self.checkpoint)
+        return spec, CheckpointWeights(self.checkpoint)
 
     def _read_tokenizer(self) -> Tokenizer:
         return restore_tokenizer(self.run.tokenizer_files())
@@ -157,35 +152,6 @@ def load(ref: str, device: str = "cpu") -> tuple[LanguageModel, Tokenizer]:
     origin = open_model(ref)
     tokenizer = origin.text_tokenizer()
     return load_model(origin.spec, origin.weights, choose_device(device)), tokenizer
-
-
-def checkpoint_weights(checkpoint: Checkpoint) -> Weights:
-    """A checkpoint's parameters and buffers, each read and verified when it is asked for."""
-    return _CheckpointWeights(checkpoint)
-
-
-class _CheckpointWeights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        manifest = checkpoint.manifest
-        self._wanted = stored_tensors(build_skeleton(ModelSpec.model_validate(manifest.model)))
-        # They differ if a user's own class has been edited since.
-        problems = [f"{name} is left over" for name in manifest.shapes if name not in self._wanted]
-        for name, tensor in self._wanted.items():
-            if name not in manifest.shapes:
-                problems.append(f"{name} is missing")
-            elif list(manifest.shapes[name]) != list(tensor.shape):
-                problems.append(f"{name} is {manifest.shapes[name]}, not {list(tensor.shape)}")
-        if problems:
-            raise misfit(checkpoint.url, problems)
-
-    def tensor(self, name: str) -> Tensor:
-        try:
-            value = torch.from_numpy(self._checkpoint.tensor(name))
-        except DamagedCheckpointError as error:
-            raise RunError(f"{self._checkpoint.url} is damaged: {error}.") from None
-        wanted = self._wanted[name]
-        return value if wanted.is_floating_point() else value.to(wanted.dtype)
 
 
 def _open_run(url: str, step: int | None) -> RunOrigin:

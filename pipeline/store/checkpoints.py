@@ -3,14 +3,14 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import RunError
-from pipeline.store.formats import FORMAT_VERSION, refuse_newer
+from pipeline.store.formats import FORMAT_VERSION, from_stored, refuse_newer
 from pipeline.store.fragments import DamagedCheckpointError, Floats, FragmentReader, Span, checksum
 from pipeline.store.storage import Storage
 
@@ -27,7 +27,7 @@ class Manifest:
     shapes: dict[str, list[int]]
     """Of every parameter and buffer."""
     state: dict[str, Any] = field(default_factory=dict)
-    """All else that training needs: the cursor, and the RNG, schedule, scaler and guard state."""
+    """The cursor, the counts of tokens and updates, passes, the guard's state and the best loss."""
     files: list[dict[str, Any]] = field(default_factory=list)
     eval_loss: float | None = None
     milestone: bool = False
@@ -95,7 +95,7 @@ class Checkpoints:
             intact = False
         if not intact or document["step"] != step:
             raise DamagedCheckpointError(f"{_MANIFEST} fails its checksum")
-        manifest = Manifest(**{f.name: document[f.name] for f in fields(Manifest)})
+        manifest = from_stored(Manifest, document)
         self._check_files(manifest)
         return Checkpoint(self._storage, manifest)
 

@@ -1,10 +1,19 @@
 """The version of everything a run stores. Raise it with any change that old code would misread."""
 
-from typing import Any
+from dataclasses import fields
+from typing import Any, TypeVar
 
 from pipeline.errors import UserError
 
 FORMAT_VERSION = 1
+
+Document = TypeVar("Document")
+
+
+def from_stored(kind: type[Document], stored: dict[str, Any]) -> Document:
+    """A dataclass from its JSON. A field that was added since takes its default."""
+    known = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in stored.items() if name in known})
 
 
 def refuse_newer(document: dict[str, Any], where: str) -> None:

@@ -10,10 +10,11 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.errors import RunError
+from pipeline.store.formats import from_stored
 from pipeline.store.storage import Storage
 
 Record = dict[str, Any]
@@ -29,7 +30,7 @@ _READ_AHEAD = 16
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptRecord:
     id: str
     step: int
     """The step it starts after."""
@@ -49,7 +50,7 @@ def finite(value: Any) -> Any:
 class JournalWriter:
     """Every method can be called again after a storage error, with no record lost or doubled."""
 
-    def __init__(self, storage: Storage, attempt: Attempt) -> None:
+    def __init__(self, storage: Storage, attempt: AttemptRecord) -> None:
         self._storage, self._folder = storage, f"journal/{attempt.id}"
         self._unwritten: list[Record] = []
         self._unmerged: dict[str, bytes] = {}
@@ -89,15 +90,15 @@ class _Segment:
 class Journal:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts: dict[str, AttemptRecord] = {}
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[AttemptRecord]:
         """Oldest first."""
         keys = [key for key in self._storage.sizes("journal") if key.endswith("/attempt.json")]
         new = [key for key in keys if key not in self._attempts]
         with ThreadPoolExecutor(_READ_AHEAD) as pool:
             for key, stored in zip(new, pool.map(self._storage.read_json, new), strict=True):
-                self._attempts[key] = Attempt(**{f.name: stored[f.name] for f in fields(Attempt)})
+                self._attempts[key] = from_stored(AttemptRecord, stored)
         return [self._attempts[key] for key in keys]
 
     def history(self) -> Iterator[Record]:
@@ -138,7 +139,7 @@ class Journal:
                         return record
         return None
 
-    def _chain(self) -> list[tuple[Attempt, float]]:
+    def _chain(self) -> list[tuple[AttemptRecord, float]]:
         """The attempts behind the newest one, oldest first, each with its last surviving step."""
         by_id = {attempt.id: attempt for attempt in self.attempts()}
         chain, end = [], math.inf

@@ -11,13 +11,14 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from pipeline.errors import RunError, UserError
+from pipeline.store.formats import from_stored
 from pipeline.store.storage import Storage, to_json
 
 RENEW_SECONDS = 2.0
@@ -89,8 +90,7 @@ def latest_launch(storage: Storage) -> Launch | None:
     numbers = _numbers(storage.sizes("launches"))
     if not numbers:
         return None
-    stored = storage.read_json(Launch(max(numbers)).key)
-    return Launch(**{f.name: stored[f.name] for f in fields(Launch)})
+    return from_stored(Launch, storage.read_json(Launch(max(numbers)).key))
 
 
 def wait_out(

@@ -4,7 +4,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.config.load import load_recipe
@@ -13,7 +13,7 @@ from pipeline.config.recipe import Recipe
 from pipeline.errors import RunError, UserError
 from pipeline.secrets import redact_tree
 from pipeline.store.checkpoints import Checkpoint, Checkpoints
-from pipeline.store.formats import FORMAT_VERSION, refuse_newer
+from pipeline.store.formats import FORMAT_VERSION, from_stored, refuse_newer
 from pipeline.store.fragments import DamagedCheckpointError
 from pipeline.store.journal import Journal
 from pipeline.store.storage import open_storage, to_json
@@ -81,7 +81,7 @@ class RunFolder:
     def info(self) -> RunInfo:
         stored = self.storage.read_json("run.json")
         refuse_newer(stored, self.url)
-        return RunInfo(**{f.name: stored[f.name] for f in fields(RunInfo)})
+        return from_stored(RunInfo, stored)
 
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest launch, with credentials masked."""

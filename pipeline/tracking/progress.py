@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from pipeline.config.recipe import Recipe
 from pipeline.secrets import redact
 from pipeline.store.journal import Record
+from pipeline.terminal import visible
 
 _LINE_SECONDS = 10.0
 _STEPS_AVERAGED = 50
@@ -71,7 +72,7 @@ class Display(logging.Handler):
         self.say(record.getMessage())
 
     def say(self, text: str) -> None:
-        text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in redact(text))
+        text = visible(redact(text))
         self.log(text)
         with contextlib.suppress(OSError, ValueError):
             if self._bar:

@@ -10,11 +10,16 @@ from pipeline.tracking.location import stored_uri
 from pipeline.tracking.mirror import Mirror
 
 
+def registry_uri(run: RunFolder | None) -> str:
+    uri = stored_uri(run) if run else os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        raise UserError("--register: the model is not from a run, so set MLFLOW_TRACKING_URI.")
+    return uri
+
+
 def register_model(run: RunFolder | None, step: int | None, out_url: str, name: str) -> str:
     """Adds a version that points at the exported files, and returns its number."""
-    uri = stored_uri(run) if run else os.environ.get("MLFLOW_TRACKING_URI")
-    if uri is None:
-        raise UserError("--register: the model is not from a run, so set MLFLOW_TRACKING_URI.")
+    uri = registry_uri(run)
     client = open_client(uri)
     from mlflow.exceptions import MlflowException
 

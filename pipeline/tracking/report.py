@@ -69,7 +69,7 @@ def _mixture(story: Story) -> str:
             source["name"],
             f"{source['tokens']:,}",
             f"{source['share']:.1%}",
-            "" if source["epochs"] is None else f"{source['epochs']:.2f}",
+            f"{source['epochs']:.2f}",
             f"{source['skipped']:,}",
         )
         for source in story.sources

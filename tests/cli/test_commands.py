@@ -82,7 +82,7 @@ def test_a_plan_for_a_cluster_that_is_only_described(cli):
     keys = ["run.yaml", "data.tokenizer=ids:32000", "data.sources.0.synthetic=true"]
     keys += ["model={arch: llama, layers: 4, width: 8192, heads: 64}", "data.seq_len=2048"]
     plan = json.loads(cli("plan", *keys, "train.batch_size=512", "--gpus=8", "--json").out)
-    states = [need["state"] / plan["parameters"] for need in plan["memory"]]
+    states = [need["state_bytes"] / plan["parameters"] for need in plan["memory"]]
     assert states[0] == 16
     assert states == sorted(states, reverse=True)
     assert (plan["layout"]["workers"], plan["recommended_zero"]) == (8, 1)
@@ -97,9 +97,15 @@ def test_a_plan_says_when_mlflow_does_not_answer(cli):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["status", "x"], ["train", "demo", "sed=1"], ["inspect", "demo"]]
+    ("arguments", "status"),
+    [
+        (["--help"], 0),
+        (["status", "x"], 2),
+        (["train", "demo", "sed=1"], 2),
+        (["inspect", "demo"], 0),
+    ],
 )
-def test_quick_commands_import_nothing_heavy(arguments):
+def test_quick_commands_import_nothing_heavy(arguments, status):
     script = f"""
 import atexit, sys
 atexit.register(lambda: print(sorted({{"ray", "deepspeed", "torch", "mlflow"}} & set(sys.modules))))
@@ -107,7 +113,7 @@ from pipeline.cli.app import main
 main({arguments})
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.splitlines()[-1] == "[]"
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (status, "[]")
 
 
 def test_version_and_completion():

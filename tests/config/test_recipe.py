@@ -87,6 +87,8 @@ def test_size_decides_only_what_is_left_out():
     assert (small.total_steps, small.optim.lr) == (9, 8e-3)
     assert (large.model["width"], large.train.batch_size) == (768, 256)
     assert large.train.tokens == pytest.approx(20 * 124e6, rel=0.01)
+    assert load_recipe("speedrun", ["optim.name=adamw"]).optim.lr == 6e-4  # not Muon's
+    assert "heads" not in load_recipe("speedrun", ["model={arch: gss}"]).model
 
 
 def test_only_keys_that_change_the_run_differ():

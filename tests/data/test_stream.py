@@ -151,7 +151,7 @@ def test_passed_batches_are_left_out_and_later_ones_move_up(tmp_path):
     plain, passing = take(spec, 8), take(replace(spec, passes={3: 2}), 6)
     assert hashes(passing) == hashes(plain[:2] + plain[4:])
     assert passing[-1].sources[0]["tokens"] == sum(batch.targets for batch in passing)
-    assert passing[-1].sources[0]["passed_tokens"] == plain[2].targets + plain[3].targets
+    assert passing[-1].sources[0]["passed_over_tokens"] == plain[2].targets + plain[3].targets
 
 
 def test_a_mixture_changes_at_its_step(tmp_path):
@@ -184,7 +184,7 @@ def test_synthetic_rows_are_full_and_cover_the_vocabulary():
     assert {batch.targets for batch in batches} == {4 * 32}
     assert len(set(hashes(batches))) == 20
     assert set(np.concatenate([batch.rows.tokens for batch in batches]).flat) == set(range(50))
-    assert estimate_tokens(spec)[0]["tokens"] is None
+    assert estimate_tokens(spec)[0]["epoch_tokens"] is None
 
 
 @pytest.mark.parametrize("extension", ["jsonl", "jsonl.gz", "json", "parquet", "arrow"])
@@ -193,7 +193,7 @@ def test_the_estimate_is_near_the_real_count(tmp_path, extension):
     spec = spec_for(save(tmp_path, f"a.{extension}", documents), block_bytes=1_000_000)
     (estimate,) = estimate_tokens(spec)
     assert not estimate["is_exact"]
-    assert estimate["tokens"] == pytest.approx(
+    assert estimate["epoch_tokens"] == pytest.approx(
         sum(len(d.encode()) + 1 for d in documents), rel=0.15
     )
 

@@ -55,7 +55,7 @@ def test_hugging_face_tokenizers_match_transformers(name, is_fast, pages):
     expected = theirs(some, add_special_tokens=False, split_special_tokens=True)["input_ids"]
     assert [ours.encode(page).tolist() for page in some] == expected
     assert ours.encode_reference(some[-1].encode()).tolist() == expected[-1]
-    assert ours.encoder.backend != "reference" or not is_fast
+    assert (ours.encoder.backend != "reference") == is_fast
 
 
 @pytest.mark.parametrize("blank", [" ", "\n"])

@@ -190,7 +190,7 @@ assert not {{"ray", "deepspeed"}} & sys.modules.keys()
     [
         ([], "--data PATH, --tasks NAME"),
         (["--data", "absent.txt"], "absent.txt"),
-        (["--data", "empty.txt"], "empty"),
+        (["--data", "empty.txt"], "has no tokens"),
         (["--data", "a.jsonl", "--column", "txt"], "body"),
         (["--data", "a.jsonl", "--seq-len", 49], "beyond the model's context of 48"),
         (["--data", "a.jsonl", "--chat"], "no chat template"),

@@ -22,7 +22,7 @@ from pipeline.errors import RunError, UserError
 from pipeline.evaluate.export.tokenizer_files import write_tokenizer
 from pipeline.evaluate.origin import load
 from pipeline.evaluate.prompts import prompt_ids
-from pipeline.store.journal import Attempt, JournalWriter
+from pipeline.store.journal import AttemptRecord, JournalWriter
 from tests.evaluate.runs import as_json, headrace, make_run, save_run, with_chat
 from tests.models.test_hf import options_of
 from tests.models.zoo import TINY, assert_near, lively, random_tokens, weights_of
@@ -92,7 +92,8 @@ def test_a_fresh_process_gets_the_same_logits_and_ids(exported, name):
     assert torch.tensor(read["stops"]).flatten().tolist() == tokenizer.stop_ids
     if tokenizer.chat_template:
         assert read["chat_ids"] == tokenizer.chat_prompt(CHAT).tolist()
-    assert name == "qwen2" or "AutoTokenizer.from_pretrained" in read["loader"]
+    loader = "PreTrainedTokenizerFast" if name == "qwen2" else "AutoTokenizer"
+    assert f"{loader}.from_pretrained" in read["loader"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -214,7 +215,7 @@ def test_from_a_bucket_to_a_bucket(bucket):
 def test_the_card_tells_of_its_own_step_and_keeps_secrets_and_markup_out(tmp_path):
     source = {"path": "https://me:hunter2@example.org/<script>|a.txt"}
     run, _ = make_run(tmp_path / "run", data={"sources": [source]}, optim={"lr": 0.0123})
-    journal = JournalWriter(run.storage, Attempt("1.0", 0, None))
+    journal = JournalWriter(run.storage, AttemptRecord("1.0", 0, None))
     for step, loss in ((5, 2.125), (6, 9.75)):
         journal.append({"kind": "step", "step": step, "loss": loss, "tokens": 1000 * step})
         journal.append({"kind": "cursor", "step": step, "sources": [{"tokens": 1000 * step}]})

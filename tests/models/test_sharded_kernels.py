@@ -10,7 +10,6 @@ from models.kernels import onednn
 from pipeline.train.engines.zero import import_deepspeed
 from tests.models.test_kernels import WIDE, gradient_of
 from tests.models.zoo import fresh, random_tokens
-from tests.train.gloo import Ranks
 
 
 def sharded_error(rank, kernel):
@@ -35,13 +34,6 @@ def sharded_error(rank, kernel):
     engine.backward(loss)
     parts = [deepspeed.utils.safe_get_full_grad(p).flatten() for p in model.parameters()]
     return float((torch.cat(parts) - expected).norm() / expected.norm())
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    group = Ranks()
-    yield group
-    group.close()
 
 
 @pytest.mark.parametrize("kernel", ["fp8", "onednn"])

@@ -17,7 +17,7 @@ from tests.train import gloo
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_run_opens_and_goes_on_as_it_would_have(version, tmp_path, monkeypatch):
+def test_a_stored_run_opens_and_goes_on_as_it_would_have(version, ranks, tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     wanted = [json.loads(line) for line in Path("steps.jsonl").read_text().splitlines()]
@@ -27,11 +27,9 @@ def test_a_stored_run_opens_and_goes_on_as_it_would_have(version, tmp_path, monk
     rows = trace_rows(*stream_near("runs/run", [], 5), 5, 1)
     assert sum(sum(row["trained"]) for row in rows) == wanted[4]["tokens"] - wanted[3]["tokens"]
 
-    ranks = gloo.Ranks()
-    try:
-        run = gloo.train(ranks, load_recipe("run.yaml", ["cluster.workers=1"]))
-    finally:
-        ranks.close()
+    ranks.close()  # new processes start in this folder, which the recipe's paths start from
+    run = gloo.train(ranks, load_recipe("run.yaml", ["cluster.workers=1"]))
+    ranks.close()
     assert resumed_from(run) == [3, 6]
     for found, expected in zip(run.metrics(), wanted, strict=True):
         assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4)

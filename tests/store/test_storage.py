@@ -11,7 +11,7 @@ from pipeline.errors import UserError
 from pipeline.store import fragments, journal, lease
 from pipeline.store.checkpoints import Checkpoints, Manifest, folder_of, fragment_name
 from pipeline.store.fragments import Span, lay_out
-from pipeline.store.journal import Attempt, Journal, JournalWriter
+from pipeline.store.journal import AttemptRecord, Journal, JournalWriter
 from pipeline.store.lease import Launch, Lease, LeaseLostError, request_stop
 from pipeline.store.storage import StorageError, open_storage
 
@@ -78,7 +78,7 @@ def test_the_journal_holds_the_surviving_history(tmp_path, monkeypatch, seed):
     for number in range(5):
         history = history[: chance.randint(0, len(history))]
         parent = history[-1]["by"] if history else None
-        writer = JournalWriter(storage, Attempt(f"{number}", len(history), parent))
+        writer = JournalWriter(storage, AttemptRecord(f"{number}", len(history), parent))
         for _ in range(chance.randint(0, 12)):
             history.append(step(len(history) + 1, f"{number}"))
             written.append(history[-1])

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.store.journal import Attempt, JournalWriter
+from pipeline.store.journal import AttemptRecord, JournalWriter
 from pipeline.store.lease import Lease
 from pipeline.train.driver.preflight import open_run, prepare
 from pipeline.train.driver.scribe import event
@@ -33,7 +33,7 @@ class Written:
     def attempt(self, after, last, *records):
         self._attempts += 1
         parent = f"{self._attempts - 1}" if after else None
-        writer = JournalWriter(self.run.storage, Attempt(f"{self._attempts}", after, parent))
+        writer = JournalWriter(self.run.storage, AttemptRecord(f"{self._attempts}", after, parent))
         writer.append(event(after, "resume" if after else "start", f"After {after}. {HOSTILE}"))
         for record in [
             *(step(n, self._attempts / n) for n in range(after + 1, last + 1)),

@@ -6,13 +6,6 @@ from tests.recipes import tiny_recipe
 from tests.train import gloo
 
 
-@pytest.fixture(scope="session")
-def ranks():
-    group = gloo.Ranks()
-    yield group
-    group.close()
-
-
 @pytest.fixture
 def recipe(tmp_path):
     return functools.partial(tiny_recipe, tmp_path)

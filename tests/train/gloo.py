@@ -8,6 +8,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from types import SimpleNamespace
 
+from pipeline.data.rows import share_of
 from pipeline.data.stream import Stream
 from pipeline.store.lease import Lease
 from pipeline.tracking.progress import Display
@@ -77,13 +78,6 @@ class Ranks:
         return process, ours
 
 
-def _share(batch, rank, world):
-    """As the dealer shares them, since dropout depends on which rank has a row."""
-    each, extra = divmod(len(batch.rows), world)
-    start = rank * each + min(rank, extra)
-    return replace(batch, rows=batch.rows[start : start + each + (rank < extra)])
-
-
 def _work(rank, job, stream):
     import torch
 
@@ -94,7 +88,7 @@ def _work(rank, job, stream):
 
     def batches():
         for batch in Stream(stream, job.cursor):
-            yield _share(batch, rank, job.layout.workers)
+            yield replace(batch, rows=batch.rows[share_of(batch.size, rank, job.layout.workers)])
             if batch.step in (job.recipe.total_steps, job.recipe.train.stop_at):
                 return
 

@@ -41,7 +41,10 @@ def test_16_bits_stay_near_the_plain_loop(train, recipe, zero, precision, sums):
     run = train(**layout(2, zero, 1), **keys)
     assert not any(column(run, "skipped"))
     assert_follows_plain_loop(run, recipe(**keys), 1e-2 if precision == "bf16" else 2e-3)
-    assert column(run, "loss") != [step["loss"] for step in plain_loop(recipe(**keys))[0]]
+    # Before any update, fp32 differs from that loop by under 1e-6.
+    assert column(run, "grad_norm")[0] != pytest.approx(
+        plain_loop(recipe(**keys))[0][0]["grad_norm"], rel=3e-6
+    )
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
@@ -155,7 +158,7 @@ def test_held_out_loss_scores_each_token_once(train, recipe, workers, zero):
 @pytest.mark.parametrize("zero", STAGES)
 def test_norms_by_layer(train, recipe, zero):
     keys = {"train.steps": 4, "optim.clip": 0}
-    run = train(**layout(2, zero), **keys, mlflow__layer_norms_every=2)
+    run = train(**layout(2, zero), **keys, profile__norms_every=2)
     block = list(plain_loop(recipe(**keys))[1].blocks[1].parameters())
     assert [bool(layers) for layers in column(run, "layers")] == [False, True, False, True]
     assert column(run, "layers")[-1]["blocks.1"] == pytest.approx(

@@ -18,13 +18,6 @@ XLA = {
 }
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    group = gloo.Ranks()
-    yield group
-    group.close()
-
-
 @pytest.fixture
 def train(ranks, tmp_path):
     return lambda **keys: gloo.train(ranks, tiny_recipe(tmp_path, **XLA | keys))

@@ -15,7 +15,7 @@ import ray
 from pipeline.data.cursor import Cursor
 from pipeline.data.dealer.supply import PoolSupply, portable
 from pipeline.data.mixer import Mixer
-from pipeline.data.rows import Cells, joined
+from pipeline.data.rows import Cells, joined, share_of
 
 # A call costs the dealer about a millisecond, so one brings a rank many steps if they are ready.
 _RANK_CELLS_A_CALL = 1 << 18
@@ -99,7 +99,7 @@ class Dealer:
             return self._ending
         end = min(self._next, step + self._steps_a_call)
         steps = [self._steps[number] for number in range(step, end)]
-        shares = [_share(cells, rank, len(self._wanted)) for cells, _ in steps]
+        shares = [cells[share_of(len(cells), rank, len(self._wanted))] for cells, _ in steps]
         self._wanted[rank] = end
         for number in range(self._oldest, min(self._wanted)):
             del self._steps[number]
@@ -143,9 +143,3 @@ class Dealer:
 
 def cursor_step(cursor: dict[str, Any] | None) -> int:
     return cursor["step"] if cursor else 0
-
-
-def _share(cells: Cells, rank: int, world: int) -> Cells:
-    each, extra = divmod(len(cells), world)
-    start = rank * each + min(rank, extra)
-    return cells[start : start + each + (rank < extra)]

@@ -40,7 +40,7 @@ class Tokenizer(ABC):
 
     @classmethod
     def create(cls, files: Mapping[str, bytes], **settings: Any) -> Self:
-        described = {"format": SETTINGS_FORMAT, "kind": cls.kind, **settings}
+        described = {"format_version": SETTINGS_FORMAT, "kind": cls.kind, **settings}
         return cls({**files, SETTINGS_FILE: json.dumps(described, indent=1).encode()})
 
     def files(self) -> dict[str, bytes]:
@@ -53,7 +53,8 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever they were loaded from."""
-        settings = {k: v for k, v in self._settings.items() if k != "name" and v is not None}
+        aside = ("name", "format_version")
+        settings = {k: v for k, v in self._settings.items() if k not in aside and v is not None}
         described = json.dumps(settings, sort_keys=True).encode()
         return sha256(described + self._vocabulary_identity()).hexdigest()[:32]
 

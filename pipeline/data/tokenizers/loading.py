@@ -38,9 +38,9 @@ def load_tokenizer(name: str) -> Tokenizer:
 def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
     """The inverse of `Tokenizer.files`. Needs no network."""
     settings = json.loads(files[SETTINGS_FILE])
-    if settings["format"] > SETTINGS_FORMAT:
+    if (version := settings["format_version"]) > SETTINGS_FORMAT:
         raise UserError(
-            f"The tokenizer was saved in format {settings['format']}, and this version of "
+            f"The tokenizer was saved in format {version}, and this version of "
             f"Headrace reads up to {SETTINGS_FORMAT}. Upgrade Headrace."
         )
     for kind in (ByteTokenizer, IdTokenizer, TiktokenTokenizer):

@@ -12,7 +12,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor
 
-from models.pretrained import OWN_MODEL_TYPE
+from models.pretrained import OWN_FORMAT_VERSION, OWN_MODEL_TYPE
 from models.weights import Weights, load_model, stored_tensors
 from models.zoo import ModelSpec
 from pipeline.data.tokenizers import Tokenizer
@@ -53,7 +53,11 @@ def write_for_transformers(
 def write_for_headrace(
     spec: ModelSpec, weights: Weights, dtype: torch.dtype, shard_bytes: int, folder: Path
 ) -> None:
-    config = {"model_type": OWN_MODEL_TYPE, "spec": spec.model_dump()}
+    config = {
+        "model_type": OWN_MODEL_TYPE,
+        "format_version": OWN_FORMAT_VERSION,
+        "spec": spec.model_dump(),
+    }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_shards(stored_tensors(load_model(spec, weights, dtype=dtype)), shard_bytes, folder)
 

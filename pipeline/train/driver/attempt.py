@@ -20,8 +20,9 @@ from pipeline.train.driver.relay import start_relay
 from pipeline.train.driver.watchdog import Stall, Watchdog
 from pipeline.train.driver.workers import Workers
 from pipeline.train.job import Job
+from pipeline.train.worker.diagnosis import out_of_memory
 from pipeline.train.worker.entry import Orders
-from pipeline.train.worker.link import WAITING_FOR_DATA, out_of_memory
+from pipeline.train.worker.link import WAITING_FOR_DATA
 
 _POLL_SECONDS = 0.2
 _RELAY_SECONDS = 300.0

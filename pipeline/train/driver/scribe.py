@@ -12,7 +12,7 @@ from pipeline.config.recipe import Recipe
 from pipeline.errors import RunError
 from pipeline.store.checkpoints import Manifest, folder_of
 from pipeline.store.fragments import DamagedCheckpointError
-from pipeline.store.journal import Attempt, JournalWriter, Record
+from pipeline.store.journal import AttemptRecord, JournalWriter, Record
 from pipeline.store.lease import Lease
 from pipeline.store.patience import HANG_SECONDS, persist
 from pipeline.store.retention import steps_to_keep
@@ -35,7 +35,7 @@ class Scribe(threading.Thread):
         run: RunFolder,
         lease: Lease,
         recipe: Recipe,
-        attempt: Attempt,
+        attempt: AttemptRecord,
         show: Callable[[Record], None],
     ) -> None:
         super().__init__(daemon=True)

@@ -131,7 +131,7 @@ class Supervisor:
     ) -> None:
         layout = {**asdict(job.layout), "micro_batch": micro_batch}
         saved_by = start.manifest.attempt if start else None
-        entry = journal.Attempt(job.attempt, job.step, saved_by, layout)
+        entry = journal.AttemptRecord(job.attempt, job.step, saved_by, layout)
         self._scribe = Scribe(
             self._run, self._keeper.lease, self._recipe, entry, self._display.show
         )

@@ -18,18 +18,18 @@ _GATHERED_ELEMENTS = 10**9  # DeepSpeed's limit on what stage 3 keeps whole at o
 
 @dataclass(frozen=True)
 class Need:
-    """Bytes on one worker's device."""
+    """The memory of one worker's device."""
 
     zero: int
     micro_batch: int
-    state: int
+    state_bytes: int
     """Weights, gradients, the optimizer's state and the buffers that carry them."""
-    activations: int
+    activation_bytes: int
     fits: bool
 
     @property
-    def total(self) -> int:
-        return self.state + self.activations
+    def total_bytes(self) -> int:
+        return self.state_bytes + self.activation_bytes
 
 
 def optimizer_floats(model: LanguageModel, recipe: Recipe) -> int:

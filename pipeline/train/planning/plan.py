@@ -67,7 +67,7 @@ def make_plan(as_typed: Recipe, gpus: int | None, gpu_gb: float | None) -> dict[
         "actors_needed": max(1, math.ceil(appetite * seconds_a_token)),
         "checkpoint_bytes": 4 * optimizer_floats(model, recipe),
         "device_bytes": capacity,
-        "memory": [{**asdict(need), "total": need.total} for need in memory],
+        "memory": [{**asdict(need), "total_bytes": need.total_bytes} for need in memory],
         "recommended_zero": fitting[0] if fitting else None,
         "mlflow": _mlflow(recipe),
         "notices": prepared.notices,
@@ -93,18 +93,18 @@ def _hardware(
     if joins:
         with Chatter(verbose=False), contextlib.closing(Cluster(recipe)) as cluster:
             refuse_unshared(cluster, prepared, as_typed)
-            room, which = cluster.largest_room(), f"the one at {os.environ['RAY_ADDRESS']}"
+            room, which = cluster.largest_room(), "joined"
     elif gpus or gpu_gb or (recipe.cluster.device == "cuda" and not here):
-        room, which = Room(1 << 16, gpus or worker_range(recipe, False)[1]), "as described"
+        room, which = Room(1 << 16, gpus or worker_range(recipe, False)[1]), "described"
     else:
-        room, which = Room(local_cpus(recipe, os.cpu_count() or 1), here), "this machine"
+        room, which = Room(local_cpus(recipe, os.cpu_count() or 1), here), "local"
     device = choose_device(recipe, room)
     refuse_too_large(recipe, device, room)
     layout = fit(recipe, device, room)
     assert layout is not None
     if device != "cuda":
         capacity = psutil.virtual_memory().total // layout.workers
-    elif which == "this machine":
+    elif which == "local":
         capacity = torch.cuda.get_device_properties(0).total_memory
     else:
         capacity = int((gpu_gb or DEFAULT_GPU_GB) * 1e9)
@@ -122,23 +122,21 @@ def _sources(prepared: Prepared) -> list[dict[str, Any]]:
         used = [u + span * w / sum(weights) for u, w in zip(used, weights, strict=True)]
     sources = []
     for summary, estimate, tokens in zip(prepared.inputs.summary(), estimates, used, strict=True):
-        epochs = tokens / estimate["tokens"] if estimate["tokens"] else None
+        epochs = tokens / estimate["epoch_tokens"] if estimate["epoch_tokens"] else None
         epochs = epochs and min(epochs, recipe.data.epochs or math.inf)
         sources.append({**summary, **estimate, "share": tokens / sum(used), "epochs": epochs})
     return sources
 
 
-def _mlflow(recipe: Recipe) -> str:
+def _mlflow(recipe: Recipe) -> dict[str, str | None] | None:
     if not recipe.mlflow.enabled:
-        return "off"
-    if database := embedded_file(recipe):
-        return f"embedded, in {database}"
-    from pipeline.tracking.client import open_client
+        return None
+    uri, cause = tracking_uri(recipe), None
+    if not embedded_file(recipe):
+        from pipeline.tracking.client import open_client
 
-    uri = tracking_uri(recipe)
-    try:
-        open_client(uri).get_experiment_by_name(recipe.mlflow.experiment)
-    except Exception as error:
-        cause = redact(str(error)).strip().partition("\n")[0][:200]
-        return redact(f"{uri} does NOT answer, so training would go on without it: {cause}")
-    return redact(f"{uri} answers")
+        try:
+            open_client(uri).get_experiment_by_name(recipe.mlflow.experiment)
+        except Exception as error:
+            cause = redact(str(error)).strip().partition("\n")[0][:200] or type(error).__name__
+    return {"uri": redact(uri), "error": cause}

@@ -39,8 +39,7 @@ def probe(recipe: Recipe, continues_from: int | None) -> dict[str, Any]:
     return {
         "layout": layout,
         "tokens_per_s": rate,
-        "seconds_to_finish": tokens_between(recipe, continues_from or first, recipe.total_steps)
-        / rate,
+        "remaining_s": tokens_between(recipe, continues_from or first, recipe.total_steps) / rate,
         "gpu_memory_gb": steady[-1].get("gpu_memory_gb"),
         "data_wait_share": sum(s["data_wait_s"] for s in steady) / sum(s["step_s"] for s in steady),
     }

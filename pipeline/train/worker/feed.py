@@ -12,7 +12,8 @@ from pipeline.data.rows import Batch, Rows
 from pipeline.errors import UserError
 from pipeline.train.engines.base import MicroBatch
 from pipeline.train.job import Job
-from pipeline.train.worker.link import WAITING_FOR_DATA, DataLostError, Link
+from pipeline.train.worker.diagnosis import DataLostError
+from pipeline.train.worker.link import WAITING_FOR_DATA, Link
 
 _STEPS_AHEAD = 2
 

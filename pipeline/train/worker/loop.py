@@ -16,9 +16,9 @@ from pipeline.train.schedule import learning_rate
 from pipeline.train.worker.evaluator import Evaluator
 from pipeline.train.worker.feed import Feed, Work, on_device
 from pipeline.train.worker.guard import Guard
-from pipeline.train.worker.layer_norms import LayerNorms
 from pipeline.train.worker.link import Link
 from pipeline.train.worker.micro_batch import choose_micro_batch
+from pipeline.train.worker.norms_by_layer import NormsByLayer
 from pipeline.train.worker.profiler import Profiler
 from pipeline.train.worker.recorder import Recorder
 from pipeline.train.worker.restore import restore
@@ -88,8 +88,8 @@ class Loop:
         if spike and on_spike == "rollback":
             return False
         lr = learning_rate(batch.step, self.recipe.optim, self.total_steps)
-        every = self.recipe.mlflow.layer_norms_every
-        layers = LayerNorms(engine) if every and batch.step % every == 0 else None
+        every = self.recipe.profile.norms_every
+        layers = NormsByLayer(engine) if every and batch.step % every == 0 else None
         norm = engine.step(Update(lr, scale, spike, layers.observe if layers else None))
         fields: dict[str, Any] = {"layers": layers.result(norm.item())} if layers else {}
         self.recorder.add(batch, loss, norm, spike, lr=lr, data_wait_s=self.feed.waited, **fields)

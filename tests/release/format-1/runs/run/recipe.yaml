@@ -140,7 +140,7 @@ mlflow:
   enabled: true
   uri: null
   experiment: headrace
-  layer_norms_every: 0
 profile:
   step: null
   steps: 3
+  norms_every: 0

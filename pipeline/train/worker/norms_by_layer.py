@@ -16,7 +16,7 @@ def layer_of(parameter: str) -> str:
     return numbered[0] if numbered else parameter.rpartition(".")[0] or parameter
 
 
-class LayerNorms:
+class NormsByLayer:
     """Watches one update."""
 
     def __init__(self, engine: Engine) -> None:
