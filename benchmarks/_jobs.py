@@ -1,11 +1,13 @@
 """What the training benchmarks share: whole jobs, run as a user runs them."""
 
+import itertools
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,7 @@ def join_alone() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def print_table(head: list[str], rows: list[list[str]]) -> None:
-    for cells in (head, ["---"] * len(head), *rows):
+def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
+    """Each row as soon as it is there, so a later one that fails loses nothing."""
+    for cells in itertools.chain([head, ["---"] * len(head)], rows):
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -86,7 +86,8 @@ class Bench:
     def _ours(self, recipe: Recipe) -> dict[str, Any]:
         if (key := recipe.model_dump_json()) not in self._measured:
             steps = run_job(recipe.model_copy(update={"name": f"job-{len(self._measured)}"}))
-            before, *steady = steps[len(steps) // 5 - 1 :]
+            # A GPU's steps are recorded one step late, but for the last.
+            before, *steady = steps[len(steps) // 5 - 1 : -1]
             seconds = steady[-1]["time"] - before["time"]  # by the clock, so nothing is left out
             self._measured[key] = {
                 "tokens_per_s": (steady[-1]["tokens"] - before["tokens"]) / seconds,
@@ -137,15 +138,14 @@ def main() -> None:
         parser.error(f"there is no row {min(unknown)}")
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     texts = read_texts(options.text) if options.text else [f.read_text("utf-8") for f in library]
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), texts, options.toy)
-        names = options.rows or [name for name in ROWS if gpu or name.startswith("cpu")]
-        rows = [bench.compare(name) for name in names]
     print(f"{torch.cuda.get_device_name() if gpu else 'CPU'}, torch {torch.__version__}")
     if options.toy:
         print("Toy sizes: these figures mean nothing.")
     head = ["Row", "Peer", "Headrace tok/s", "Peer tok/s", "Ratio", "MFU", "Data wait"]
-    print_table([*head, "Peak GB, ours / peer", "First step s, ours / peer"], rows)
+    head += ["Peak GB, ours / peer", "First step s, ours / peer"]
+    names = options.rows or [name for name in ROWS if gpu or name.startswith("cpu")]
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(head, map(Bench(Path(folder), texts, options.toy).compare, names))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""torchtitan 0.2.2's own trainer and loader, compiled. Install it first; it needs a GPU."""
+"""torchtitan 0.2.2's own trainer and loader, compiled. It needs a GPU, and torchao for fp8."""
 
 import json
 import logging
@@ -30,18 +30,7 @@ class _Steps(logging.Handler):
 
 def main(settings: dict[str, Any]) -> None:
     os.environ.update(alone())
-    from torchtitan import train
-    from torchtitan.models import llama3
-
     shape, text = settings["model"], Path(settings["text"])
-    # Its MLP is 8/3 of the width, rounded up to a multiple of 256: 5,632 for 2,048.
-    llama3.llama3_args["benchmark"] = llama3.TransformerModelArgs(
-        dim=shape["width"],
-        n_layers=shape["layers"],
-        n_heads=shape["heads"],
-        n_kv_heads=shape["kv_heads"],
-        vocab_size=settings["vocabulary"],
-    )
     options = {
         "job.dump_folder": text.parents[1] / "torchtitan",
         "model.name": "llama3",
@@ -53,11 +42,26 @@ def main(settings: dict[str, Any]) -> None:
         "training.global_batch_size": settings["batch_size"],
         "training.seq_len": settings["seq_len"],
         "training.steps": settings["steps"],
+        "activation_checkpoint.mode": "none",  # as in Headrace's row; its default recomputes half
         "lr_scheduler.warmup_steps": settings["warm_up"],
         "metrics.log_freq": settings["warm_up"],
         **({"model.converters": "quantize.linear.float8"} if settings["fp8"] else {}),
     }
     sys.argv[1:] = ["--compile.enable", *(f"--{key}={value}" for key, value in options.items())]
+    # Only now: importing it reads the arguments.
+    from torchtitan import train
+    from torchtitan.models import llama3
+
+    # Its MLP is 8/3 of the width, rounded up to a multiple of 256: 5,632 for 2,048.
+    llama3.llama3_args["benchmark"] = llama3.TransformerModelArgs(
+        dim=shape["width"],
+        n_layers=shape["layers"],
+        n_heads=shape["heads"],
+        n_kv_heads=shape["kv_heads"],
+        vocab_size=settings["vocabulary"],
+    )
+    train.init_logger()  # its `main` would do so again, and drop our handler
+    train.init_logger = lambda: None
     train.logger.addHandler(steps := _Steps())
     train.main(train.Trainer)
     steady = [found for found in steps.found if found[0] > settings["warm_up"]]

@@ -1,7 +1,8 @@
 """Causal attention: within documents, over a cache, and on the fastest kernel at hand."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _KERNELS_BY_SPEED = [
     SDPBackend.MATH,
 ]
 _FLEX_HEAD_WIDTHS = (16, 32, 64, 128, 256)
+_is_sizing = False
 
 
 def token_positions(tokens: Tensor, documents: Tensor | None, cache: Cache | None) -> Tensor:
@@ -40,8 +42,21 @@ def document_mask(documents: Tensor | None, head_width: int, dropout: float = 0.
         return None
     suits_flex = documents.is_cuda and head_width in _FLEX_HEAD_WIDTHS and not dropout
     if suits_flex and (not is_real(documents) or flex_works(head_width, documents.device)):
-        return block_mask(documents)
+        return None if _is_sizing else block_mask(documents)
     return dense_mask(documents)
+
+
+@contextlib.contextmanager
+def sizing() -> Iterator[None]:
+    """For uncompiled passes that only measure memory. FlexAttention is frugal only when compiled,
+    so causal attention stands in for it. A dense mask stays, since it costs what it will cost."""
+    global _is_sizing
+    _is_sizing = True
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _is_sizing = False
 
 
 def dense_mask(documents: Tensor) -> Tensor:
@@ -62,7 +77,8 @@ def block_mask(documents: Tensor) -> Mask:
 
 
 def flex_works(head_width: int, device: torch.device) -> bool:
-    return is_trusted("FlexAttention", _flex_trial, 1e-2, head_width, device)
+    with torch.compiler.set_stance("default"):  # it is the compiled kernel that is on trial
+        return is_trusted("FlexAttention", _flex_trial, 1e-2, head_width, device)
 
 
 def _flex_trial(head_width: int, device: torch.device) -> Results:

@@ -42,7 +42,7 @@ def command(
     if probe:
         from pipeline.train.planning import probe as probing
 
-        plan["probe"] = probing.probe(loaded, plan["continues_from"])
+        plan["probe"] = probing.probe(loaded, plan["continues_from"], plan["steps"])
     print(json.dumps(plan) if as_json else "\n".join(_lines(plan)))
 
 

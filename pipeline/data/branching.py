@@ -1,12 +1,16 @@
 """Carries a run's place in its data over to a branch with another recipe."""
 
+import logging
 from typing import Any
 
 from pipeline.data.cursor import Cursor
-from pipeline.data.inputs import READING_KEYS
+from pipeline.data.inputs import reads_alike
+from pipeline.data.seeding import derive
 from pipeline.data.spec import StreamSpec
 from pipeline.data.tokenizers import prepare_tokenizer
 from pipeline.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def carry_cursor(cursor: dict[str, Any], old: StreamSpec, new: StreamSpec) -> dict[str, Any]:
@@ -20,6 +24,10 @@ def carry_cursor(cursor: dict[str, Any], old: StreamSpec, new: StreamSpec) -> di
         match = next((m for m in unmatched if _is_same_source(old, m, new, n)), None)
         matches.append(match)
         if match is None:
+            # Its files may be the parent's but for one, and the parent's order would repeat them.
+            after.sources[n].seed = derive(after.sources[n].seed, "branch", before.step)
+            name = new.inputs.sources[n].name
+            log.warning("%s is new or has changed, so it is read from its beginning.", name)
             continue
         unmatched.remove(match)
         _refuse_another_order(old, new, new.inputs.sources[n].name)
@@ -40,8 +48,7 @@ def carry_cursor(cursor: dict[str, Any], old: StreamSpec, new: StreamSpec) -> di
 
 def _is_same_source(old: StreamSpec, m: int, new: StreamSpec, n: int) -> bool:
     was, now = old.recipe.data.sources[m], new.recipe.data.sources[n]
-    reads_alike = all(getattr(was, key) == getattr(now, key) for key in READING_KEYS)
-    return reads_alike and old.inputs.sources[m].holds_the_same_as(new.inputs.sources[n])
+    return reads_alike(was, now) and old.inputs.sources[m].holds_the_same_as(new.inputs.sources[n])
 
 
 def _refuse_another_order(old: StreamSpec, new: StreamSpec, name: str) -> None:

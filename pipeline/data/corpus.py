@@ -22,6 +22,10 @@ _REMOTE_SAMPLES, _REMOTE_SAMPLE = 8, 16 << 10
 _BUILTIN_TYPES = {"python-source": "text", "python-reference": "topics"}
 
 
+class ChangedFilesError(UserError):
+    """The files are not those that were pinned."""
+
+
 @dataclass(frozen=True)
 class Corpus:
     name: str
@@ -65,6 +69,10 @@ class Corpus:
         return digest.hexdigest()
 
 
+Found = tuple[Corpus, list[str]]
+"""Pinned files as they are now, and notices for the user."""
+
+
 def pin_corpus(source: Source, name: str) -> Corpus:
     listing, passed_over = find_files(source)
     names = sorted(listing.files)
@@ -86,8 +94,8 @@ def pin_corpus(source: Source, name: str) -> Corpus:
     return replace(corpus, samples=list(samples))
 
 
-def find_again(source: Source, name: str, pinned: Corpus) -> tuple[Corpus, list[str]]:
-    """The pinned files where the source now says they are, and notices. Refuses changed ones."""
+def find_again(source: Source, name: str, pinned: Corpus) -> Found:
+    """The pinned files where the source now says they are. Refuses changed ones."""
     listing, passed_over = find_files(source, pinned.revision)
     names = pinned.names
     if len(names) == 1 and listing.named_by == "file":
@@ -139,11 +147,12 @@ def a_few(names: list[str], separator: str = ", ") -> str:
     return separator.join(names[:5] + rest)
 
 
-def _refusal(root: str, changes: list[str]) -> UserError:
+def _refusal(root: str, changes: list[str]) -> ChangedFilesError:
     lines = a_few(changes, "\n  ")
-    return UserError(
+    return ChangedFilesError(
         f"The files in {redact_urls(root)} have changed since the run started:\n  {lines}\n"
-        "Put the originals back, or start a new run under another name."
+        "Put the originals back. Or go on under another name with branch_from=RUN@STEP, which "
+        "reads this source from its beginning, in a new order."
     )
 
 

@@ -20,13 +20,15 @@ def _estimate(spec: StreamSpec, source: int) -> dict[str, Any]:
     # Building the tokenizer is no part of its rate.
     packer.tokenize(packer.parse(raw, Tally())[:1], Tally(), spec.recipe.data.seq_len)
     started = time.thread_time()
-    targets = sum(packer.blocks(raw)[0].targets)
+    rows = packer.blocks(raw)[0].targets
+    targets = sum(rows)
     seconds = max(1e-6, time.thread_time() - started)
     is_whole = raw.next.epoch > 0
     tokens = targets if is_whole else targets * sum(corpus.sizes) // max(1, raw.next.consumed)
     return {
         "name": corpus.name,
         "epoch_tokens": None if packer.source.synthetic else tokens,
+        "targets_per_row": targets / max(1, len(rows)),
         "is_exact": is_whole,
         "tokens_per_cpu_second": targets / seconds,
     }

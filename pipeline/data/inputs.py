@@ -2,15 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 from pipeline.config.data import Source
 from pipeline.config.recipe import Recipe
-from pipeline.data.corpus import Corpus, a_few, find_again, pin_corpus
+from pipeline.data.corpus import ChangedFilesError, Corpus, Found, a_few, find_again, pin_corpus
 from pipeline.data.files.retries import Unreachable
+from pipeline.data.files.selection import find_files
 from pipeline.data.first_look import check_source
 from pipeline.data.tokenizers import Tokenizer
 from pipeline.errors import UserError
@@ -18,7 +19,7 @@ from pipeline.secrets import redact_urls
 
 log = logging.getLogger(__name__)
 
-READING_KEYS = ("synthetic", "format", "column", "file_type", "document", "delimiter", "quoted")
+_READING_KEYS = ("synthetic", "format", "column", "file_type", "document", "delimiter", "quoted")
 _PLACE_KEYS = ("path", "dataset", "subset", "split", "revision", "builtin")
 
 
@@ -62,7 +63,7 @@ class Inputs:
 
 def pin_inputs(recipe: Recipe, tokenizer: Tokenizer) -> Inputs:
     """Lists and hashes every source's files, and refuses mistakes that its start shows."""
-    return _pin(recipe, tokenizer, [None] * len(recipe.data.sources))[0]
+    return _pin(recipe, tokenizer, lambda *source: None)[0]
 
 
 def check_inputs(recipe: Recipe, tokenizer: Tokenizer, pinned: Inputs) -> tuple[Inputs, list[str]]:
@@ -77,7 +78,9 @@ def check_inputs(recipe: Recipe, tokenizer: Tokenizer, pinned: Inputs) -> tuple[
             f"data.sources has {len(recipe.data.sources)} entries, and the run started with "
             f"{len(pinned.sources)}. To change them, use branch_from."
         )
-    inputs, notices = _pin(recipe, tokenizer, pinned.sources)
+    inputs, notices = _pin(
+        recipe, tokenizer, lambda n, source, name: find_again(source, name, pinned.sources[n])
+    )
     before = {corpus.name: corpus for corpus in pinned.eval_sources}
     for corpus in inputs.eval_sources:
         if not before.get(corpus.name, corpus).holds_the_same_as(corpus):
@@ -88,36 +91,52 @@ def check_inputs(recipe: Recipe, tokenizer: Tokenizer, pinned: Inputs) -> tuple[
 def branch_inputs(
     recipe: Recipe, tokenizer: Tokenizer, parent_recipe: Recipe, parent_pinned: Inputs
 ) -> Inputs:
-    """A source that the parent also had keeps the parent's files."""
+    """A source that the parent also had keeps the parent's files, wherever they are now."""
+    parents = list(zip(parent_recipe.data.sources, parent_pinned.sources, strict=True))
 
-    def identity(source: Source) -> str:
-        return redact_urls(str([getattr(source, key) for key in _PLACE_KEYS + READING_KEYS]))
+    def find(n: int, source: Source, name: str) -> Found | None:
+        alike = [(was, corpus) for was, corpus in parents if reads_alike(was, source)]
+        candidates = [corpus for was, corpus in alike if _place(was) == _place(source)]
+        if alike and not candidates:
+            sizes = [size for _, (size, _) in sorted(find_files(source)[0].files.items())]
+            candidates = [corpus for _, corpus in alike if corpus.sizes == sizes]
+        for corpus in candidates:
+            with contextlib.suppress(ChangedFilesError):
+                return find_again(source, name, corpus)
+        return None
 
-    parents = zip(map(identity, parent_recipe.data.sources), parent_pinned.sources, strict=True)
-    known = dict(parents)
-    inputs, notices = _pin(recipe, tokenizer, [known.get(identity(s)) for s in recipe.data.sources])
+    inputs, notices = _pin(recipe, tokenizer, find)
     for notice in notices:
         log.warning(notice)
     return inputs
 
 
+def reads_alike(one: Source, other: Source) -> bool:
+    return all(getattr(one, key) == getattr(other, key) for key in _READING_KEYS)
+
+
+def _place(source: Source) -> str:
+    return redact_urls(str([getattr(source, key) for key in _PLACE_KEYS]))
+
+
 def _pin(
-    recipe: Recipe, tokenizer: Tokenizer, pinned: Sequence[Corpus | None]
+    recipe: Recipe, tokenizer: Tokenizer, find: Callable[[int, Source, str], Found | None]
 ) -> tuple[Inputs, list[str]]:
+    """`find` takes a source's number, keys and name. What it does not find is pinned anew."""
     inputs, notices = Inputs(tokenizer.name, tokenizer.fingerprint, [], []), []
     names = source_names([*recipe.data.sources, *recipe.eval.sources])
-    for n, (source, corpus) in enumerate(zip(recipe.data.sources, pinned, strict=True)):
+    for n, source in enumerate(recipe.data.sources):
         with blaming(f"data.sources.{n}"):
-            if corpus is None:
+            if found := find(n, source, names[n]):
+                corpus, said = found
+                notices += said
+            else:
                 corpus = pin_source(source, names[n])
                 check_source(source, corpus, recipe.data, tokenizer, recipe.eval.holdout)
-            else:
-                corpus, said = find_again(source, names[n], corpus)
-                notices += said
         inputs.sources.append(corpus)
     for n, source in enumerate(recipe.eval.sources):
         with blaming(f"eval.sources.{n}"):
-            inputs.eval_sources.append(pin_source(source, names[len(pinned) + n]))
+            inputs.eval_sources.append(pin_source(source, names[len(inputs.sources) + n]))
             check_source(source, inputs.eval_sources[n], recipe.data, tokenizer, 0)
     return inputs, notices
 

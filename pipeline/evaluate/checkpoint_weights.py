@@ -11,20 +11,24 @@ from pipeline.store.checkpoints import Checkpoint
 from pipeline.store.fragments import DamagedCheckpointError
 
 
+def fitting_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The model's tensors, without memory. Refuses a user's class that has changed shape."""
+    manifest = checkpoint.manifest
+    wanted = stored_tensors(build_skeleton(ModelSpec.model_validate(manifest.model)))
+    problems = [f"{name} is left over" for name in manifest.shapes if name not in wanted]
+    for name, tensor in wanted.items():
+        if name not in manifest.shapes:
+            problems.append(f"{name} is missing")
+        elif list(manifest.shapes[name]) != list(tensor.shape):
+            problems.append(f"{name} is {manifest.shapes[name]}, not {list(tensor.shape)}")
+    if problems:
+        raise misfit(checkpoint.url, problems)
+    return wanted
+
+
 class CheckpointWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        manifest = checkpoint.manifest
-        self._wanted = stored_tensors(build_skeleton(ModelSpec.model_validate(manifest.model)))
-        # They differ if a user's own class has been edited since.
-        problems = [f"{name} is left over" for name in manifest.shapes if name not in self._wanted]
-        for name, tensor in self._wanted.items():
-            if name not in manifest.shapes:
-                problems.append(f"{name} is missing")
-            elif list(manifest.shapes[name]) != list(tensor.shape):
-                problems.append(f"{name} is {manifest.shapes[name]}, not {list(tensor.shape)}")
-        if problems:
-            raise misfit(checkpoint.url, problems)
+        self._checkpoint, self._wanted = checkpoint, fitting_tensors(checkpoint)
 
     def tensor(self, name: str) -> Tensor:
         try:

@@ -4,6 +4,7 @@ import atexit
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from models.tensor_files import WEIGHT_FILES
@@ -72,11 +73,17 @@ def _fetch(repository: str, commit: str, name: str) -> bool:
 
 
 def from_bucket(storage: Storage, with_weights: bool) -> Path:
-    """A copy of the files right below `storage`, which lasts as long as this process."""
+    """A copy of the files right below `storage`."""
+    wanted = ("config.json", *TOKENIZER_FILES)
+    return copy_of(storage, lambda key: "/" not in key and (with_weights or key in wanted))
+
+
+def copy_of(storage: Storage, is_wanted: Callable[[str], bool]) -> Path:
+    """A folder that lasts as long as this process."""
     folder = Path(tempfile.mkdtemp(prefix="headrace-model-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for key, size in storage.sizes().items():
-        if "/" not in key and (with_weights or key in ("config.json", *TOKENIZER_FILES)):
+        if is_wanted(key):
             with (folder / key).open("wb") as file:
                 while (start := file.tell()) < size:
                     file.write(storage.read(key, start, min(_PART_BYTES, size - start)))

@@ -88,7 +88,10 @@ def record_scores(origin: RunOrigin, report: dict[str, Any]) -> str | None:
         origin.run.add_result(origin.checkpoint.step, metrics)
     except RunError as error:
         return f"The scores were not kept with the run: {error}"
-    refill(origin.run)
+    try:
+        refill(origin.run)
+    except UserError as error:
+        return f"The scores are kept with the run, but are not in MLflow yet. {error}"
     return None
 
 

@@ -14,7 +14,6 @@ from models.base import LanguageModel
 from pipeline.data.tokenizers import Tokenizer
 from pipeline.errors import UserError
 from pipeline.evaluate.generate import Sampling, generate, unusable_ids
-from pipeline.evaluate.prompts import opening_ids
 
 Request = tuple[Any, list[int], list[int]]
 """A key for lm-eval's cache, the context, and the continuation to score."""
@@ -27,7 +26,7 @@ class Harness(TemplateLM):
         super().__init__()
         self._model, self._tokenizer = model, tokenizer
         self._seq_len, self._batch_tokens = seq_len, batch_tokens
-        self._opening = opening_ids(tokenizer)
+        self._opening = tokenizer.opening_ids
         self._generator = torch.Generator().manual_seed(0)
 
     @property

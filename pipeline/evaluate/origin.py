@@ -28,6 +28,7 @@ Stored = tuple[ModelSpec, Weights]
 
 _CHECKPOINT_FOLDER = re.compile(r"(.+)/checkpoints/step-(\d+)/?")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
+_WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _DEFAULT_STORAGE = "runs"
 
 
@@ -109,12 +110,11 @@ class FolderOrigin(Origin):
 
 
 class FileOrigin(Origin):
-    def __init__(self, file: Path) -> None:
-        # Not resolved: in the hub's cache, only the link's name shows the file's format.
-        self.file, self.reference = file, str(file.absolute())
+    def __init__(self, reference: str, fetch: Callable[[], Path]) -> None:
+        self.reference, self._fetch = reference, fetch
 
     def read(self, options: Mapping[str, Any], **sizes: int) -> Stored:
-        return read_weights_file(self.file, options, **sizes)
+        return read_weights_file(self._fetch(), options, **sizes)
 
 
 def open_model(ref: str) -> Origin:
@@ -130,7 +130,8 @@ def open_model(ref: str) -> Origin:
         raise UserError(f"{redact(ref)} cannot hold a model. Use a path, s3://, gs:// or a hub id.")
     path = Path(ref).expanduser()
     if path.is_file():
-        return FileOrigin(path)
+        # Not resolved: in the hub's cache, only the link's name shows the file's format.
+        return FileOrigin(str(path.absolute()), lambda: path)
     if (path / "config.json").is_file():
         return FolderOrigin(str(folder := path.resolve()), lambda with_weights: folder)
     hub_id = _HUB_ID.fullmatch(ref)
@@ -163,6 +164,9 @@ def _open_run(url: str, step: int | None) -> RunOrigin:
 
 
 def _open_in_bucket(url: str) -> Origin:
+    folder, _, name = url.rpartition("/")
+    if name.lower().endswith(_WEIGHTS_SUFFIXES) and name in (above := open_storage(folder)).sizes():
+        return FileOrigin(url, lambda: download.copy_of(above, name.__eq__) / name)
     storage = open_storage(url)
     if storage.read_json("config.json") is None:
         return _open_run(*split_step(url))

@@ -1,7 +1,5 @@
 """From what a user typed to the ids that a model continues."""
 
-from itertools import takewhile
-
 from pipeline.data.tokenizers import Tokenizer
 from pipeline.errors import UserError
 
@@ -9,7 +7,7 @@ from pipeline.errors import UserError
 def prompt_ids(
     tokenizer: Tokenizer, text: str, *, chat: bool = False, system: str | None = None
 ) -> list[int]:
-    """The ids that transformers would give the prompt. An empty one is end-of-text."""
+    """The ids that transformers would give the prompt. If there are none, end-of-text."""
     try:
         f"{text}{system}".encode()
     except UnicodeEncodeError:
@@ -22,17 +20,4 @@ def prompt_ids(
             )
         messages = [{"role": "system", "content": system}] if system else []
         return list(tokenizer.chat_prompt([*messages, {"role": "user", "content": text}]).tolist())
-    return [*opening_ids(tokenizer), *tokenizer.encode(text).tolist()] or [tokenizer.eot]
-
-
-def opening_ids(tokenizer: Tokenizer) -> list[int]:
-    """What a Hugging Face tokenizer puts before every text, such as Llama's BOS."""
-    description = tokenizer.files().get("tokenizer.json")
-    if description is None or b"TemplateProcessing" not in description:
-        return []
-    import tokenizers
-
-    pipeline = tokenizers.Tokenizer.from_buffer(description)
-    pipeline.no_padding()
-    probe = pipeline.encode("a")
-    return probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
+    return [*tokenizer.opening_ids, *tokenizer.encode(text).tolist()] or [tokenizer.eot]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline.buckets import SCHEMES
 from pipeline.config.recipe import Recipe
+from pipeline.errors import UserError
 from pipeline.secrets import MASK
 from pipeline.store.run import RunFolder
 from pipeline.store.status import MLFLOW_LINK
@@ -39,10 +40,14 @@ def embedded_file(recipe: Recipe) -> Path | None:
 def stored_uri(run: RunFolder) -> str:
     """The store that a run was logged to. A masked password must come from the environment."""
     linked = (run.storage.read_json(MLFLOW_LINK) or {}).get("uri", "")
-    if linked and MASK not in linked and not linked.startswith(SQLITE):
-        return str(linked)
     recipe = run.recipe()
-    uri = None if MASK in (recipe.mlflow.uri or "") else recipe.mlflow.uri
-    here = {"storage": run.url.rpartition("/")[0]}  # the run may have been moved
-    mlflow = recipe.mlflow.model_copy(update={"uri": uri})
-    return tracking_uri(recipe.model_copy(update={**here, "mlflow": mlflow}))
+    uri = linked if linked and not linked.startswith(SQLITE) else recipe.mlflow.uri
+    if uri and MASK in uri:
+        if whole := os.environ.get("MLFLOW_TRACKING_URI"):
+            return whole
+        raise UserError(
+            f"The run logs to {uri}. Set MLFLOW_TRACKING_URI to that, with its password."
+        )
+    if uri or not linked:
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
+    return uri or f"{SQLITE}{embedded_store(run.url.rpartition('/')[0])}"  # the run may have moved

@@ -26,6 +26,11 @@ class Curve:
             for index, sums in narrow.items():
                 self._merge(index // 2, sums)
 
+    def forget_after(self, step: int) -> None:
+        self._bins = {
+            n: sums for n, sums in self._bins.items() if (n + 1) * self._width <= step + 1
+        }
+
     @property
     def points(self) -> list[tuple[float, float]]:
         return sorted((steps / n, values / n) for steps, values, n in self._bins.values())
@@ -62,6 +67,7 @@ class Story:
             self.events.append(record)
             if record["event"] == "resume":
                 self.restarts += 1
+                self._forget_after(step)
                 since = self.last_step.get("time", record["time"])
                 self.seconds["Stopped or restarting"] += max(0, record["time"] - since)
 
@@ -75,6 +81,12 @@ class Story:
         self.seconds["Training"] += record["step_s"] - waited
         self.seconds["Waiting for data"] += waited
         self.seconds["Evaluating"] += record.get("eval_s", 0)
+
+    def _forget_after(self, step: int) -> None:
+        """Those steps are trained again, and after a rollback on other batches."""
+        self.loss.forget_after(step)
+        self.eval_loss.forget_after(step)
+        self.samples = {at: samples for at, samples in self.samples.items() if at <= step}
 
     def _thin_samples(self) -> None:
         """Drops the step whose neighbours are closest, which keeps the first and the last."""

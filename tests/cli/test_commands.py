@@ -1,5 +1,6 @@
 """What the commands do with no cluster."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import pytest
 
 from pipeline.cli.app import main
 from pipeline.config.load import builtin_recipes, load_recipe
+from pipeline.data.stream import Stream
 from tests.commands import Project, headrace
+from tests.reference import stream_of
 from tests.services import free_port
 
 
@@ -54,6 +57,15 @@ def test_mistakes_are_refused_before_anything_is_stored(cli, tmp_path, command, 
     assert not list(tmp_path.glob("runs/*"))
 
 
+def test_held_out_chats_need_a_model_that_keeps_them_apart(cli, tmp_path):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": turns}))
+    keys = ["model={arch: gss, layers: 1, width: 8}", "data.seq_len=128"]
+    keys += ["data.tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct"]
+    keys += ["eval.sources=[{path: chat.jsonl, format: chat}]"]
+    assert "keeps documents apart" in cli("train", "run.yaml", *keys, status=2).err
+
+
 @pytest.mark.parametrize("command", ["status", "metrics", "stop", "ui", "inspect"])
 def test_a_missing_run_lists_those_that_exist(cli, tmp_path, command):
     (tmp_path / "runs/other").mkdir(parents=True)
@@ -76,6 +88,22 @@ def test_a_plan_counts_what_the_run_will_use(cli, tmp_path):
     assert plan["sources"][0]["epochs"] == pytest.approx(plan["tokens"] / corpus, rel=0.1)
     assert plan["checkpoint_bytes"] == 12 * plan["parameters"]
     assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.parametrize("length", ["train.steps=40", "data.epochs=2"])
+def test_a_plan_agrees_with_the_stream_on_chats_and_on_data_that_ends(cli, tmp_path, length):
+    turns = [{"role": "user", "content": "a" * 60}, {"role": "assistant", "content": "b" * 20}]
+    (tmp_path / "chat.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 30)
+    keys = ["data.seq_len=128", "data.block_bytes=100000", "train.steps=900", length]
+    keys += ["data.sources.1={path: chat.jsonl, format: chat, weight: 0.3}"]
+    plan, recipe = (
+        json.loads(cli("plan", "run.yaml", *keys, "--json").out),
+        load_recipe("run.yaml", keys),
+    )
+    *_, last = itertools.islice(Stream(stream_of(recipe)), recipe.total_steps)
+    assert plan["steps"] == pytest.approx(last.step, abs=1)
+    for planned, real in zip(plan["sources"], last.sources, strict=True):
+        assert planned["epochs"] == pytest.approx(real["epochs"], rel=0.05)
 
 
 def test_a_plan_for_a_cluster_that_is_only_described(cli):

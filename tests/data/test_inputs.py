@@ -12,6 +12,7 @@ from pipeline.data.inputs import Inputs, branch_inputs, check_inputs
 from pipeline.data.stream import StreamSpec, carry_cursor
 from pipeline.data.tokenizers import load_tokenizer, prepare_tokenizer
 from pipeline.errors import UserError
+from pipeline.store.storage import open_storage
 from tests.data.savers import save
 from tests.data.streams import (
     BYTES,
@@ -147,3 +148,25 @@ def test_what_a_branch_cannot_carry_is_refused(corpus):
             branch(parent, cursor, corpus, **options)
     with pytest.raises(UserError, match="keeps its parent's tokenizer"):
         carry_cursor(cursor, parent, replace(parent, tokenizer=load_tokenizer("ids:300")))
+
+
+def test_a_branch_follows_a_corpus_into_a_bucket(tmp_path, bucket):
+    # Too large for a sample of it in the bucket to equal its sample on the disk.
+    files = [write(tmp_path / f"corpus/{n}.jsonl", jsonl(texts(600, n))) for n in range(10)]
+    parent = spec_for(tmp_path / "corpus", **SMALL)
+    batches = take(parent, 20)
+    for file in files:
+        open_storage(f"{bucket}/corpus").write(file.name, file.read_bytes())
+    spec, cursor = branch(parent, batches[9].cursor, f"{bucket}/corpus")
+    assert hashes(take(spec, 10, cursor)) == hashes(batches[10:])
+
+
+def test_a_branch_reads_a_mended_source_in_a_new_order(corpus, caplog):
+    parent = spec_for(corpus, **SMALL)
+    cursor = take(parent, 10)[-1].cursor
+    save(corpus, "a.jsonl", texts(101))
+    with pytest.raises(UserError, match="branch_from"):
+        resumed(parent, corpus)
+    spec, cursor = branch(parent, cursor, corpus)
+    assert "corpus is new or has changed" in caplog.text
+    assert not set(hashes(take(spec, 10, cursor))) & set(hashes(take(spec, 10)))

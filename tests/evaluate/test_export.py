@@ -11,11 +11,11 @@ import transformers
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from tiktoken import Encoding
-from tokenizers import processors
 
 from models.llama import LlamaFormat
 from models.resize import continue_from
 from models.weights import load_model
+from pipeline.config.load import load_recipe
 from pipeline.data.tokenizers import load_tokenizer
 from pipeline.data.tokenizers.base import SETTINGS_FILE
 from pipeline.errors import RunError, UserError
@@ -23,6 +23,7 @@ from pipeline.evaluate.export.tokenizer_files import write_tokenizer
 from pipeline.evaluate.origin import load
 from pipeline.evaluate.prompts import prompt_ids
 from pipeline.store.journal import AttemptRecord, JournalWriter
+from pipeline.train.driver.preflight import first_tokenizer
 from tests.evaluate.runs import as_json, headrace, make_run, save_run, with_chat
 from tests.models.test_hf import options_of
 from tests.models.zoo import TINY, assert_near, lively, random_tokens, weights_of
@@ -134,14 +135,22 @@ def test_a_converted_tiktoken_vocabulary_gives_its_ids_on_real_text(tmp_path, sh
     assert (converted.eos_token_id, len(converted)) == (tokenizer.eot, tokenizer.vocab_size)
 
 
-def test_a_prompt_opens_as_its_tokenizer_would_open_it(tmp_path):
+def test_a_prompt_opens_with_a_token_that_the_model_knows(tmp_path):
     write_tokenizer(load_tokenizer("bytes"), 48, tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    theirs.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)]
-    )
+    theirs.add_special_tokens({"bos_token": "<s>"})
+    theirs.add_bos_token = True
     theirs.save_pretrained(tmp_path / "with-bos")
-    assert prompt_ids(load_tokenizer(str(tmp_path / "with-bos")), "hi") == [256, *b"hi"]
+    pretrained = load_tokenizer(str(tmp_path / "with-bos"))
+    assert prompt_ids(pretrained, "hi") == theirs.encode("hi") == [257, *b"hi"]
+
+    new = first_tokenizer(load_recipe("demo", {"data.tokenizer": pretrained.name}), None)
+    assert new.fingerprint == pretrained.fingerprint
+    make_run(tmp_path / "run", TINY["llama"], new)
+    headrace("export", tmp_path / "run", tmp_path / "out")
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert prompt_ids(new, "hi") == exported.encode("hi") == [256, *b"hi"]
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").bos_token_id == 256
 
 
 def test_a_model_that_transformers_lacks_says_so_and_loads_in_headrace(tmp_path):

@@ -3,11 +3,11 @@
 import pytest
 
 from pipeline.errors import UserError
-from pipeline.store.status import run_status
+from pipeline.store.status import MLFLOW_LINK, run_status
 from pipeline.tracking.location import stored_uri
 from pipeline.tracking.mirror import Mirror
 from pipeline.tracking.registry import register_model
-from pipeline.tracking.story import Curve
+from pipeline.tracking.story import Curve, Story
 
 
 def history(mirror, key):
@@ -64,3 +64,20 @@ def test_a_long_curve_stays_small_and_true():
         curve.add(step, 3 * step)
     assert 500 <= len(curve.points) <= 1000
     assert all(value == pytest.approx(3 * step) for step, value in curve.points)
+
+
+def test_the_report_forgets_steps_that_were_undone(written):
+    story, seen = Story(), {}
+    for after, last in ((0, 8), (5, 7)):
+        written.attempt(after, last)
+        for record in written.run.journal.follow(seen):
+            story.add(record)
+    assert story.loss.points == [(s["step"], s["loss"]) for s in written.run.metrics()]
+
+
+def test_a_store_with_a_password_is_never_swapped_for_a_local_one(written, monkeypatch):
+    written.run.storage.write_json(MLFLOW_LINK, {"run_id": "1", "uri": "https://***@host"})
+    with pytest.raises(UserError, match="Set MLFLOW_TRACKING_URI"):
+        stored_uri(written.run)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://me:secret@host")
+    assert stored_uri(written.run) == "https://me:secret@host"

@@ -87,6 +87,8 @@ def _work(rank, job, stream):
     from pipeline.train.worker.loop import Loop
 
     def batches():
+        if job.step == job.recipe.train.stop_at:
+            return
         for batch in Stream(stream, job.cursor):
             yield replace(batch, rows=batch.rows[share_of(batch.size, rank, job.layout.workers)])
             if batch.step in (job.recipe.total_steps, job.recipe.train.stop_at):

@@ -124,8 +124,8 @@ def test_the_loss_scale_falls_and_recovers():
 
 def test_noise_is_no_spike_and_a_lasting_rise_is_accepted(recipe):
     guard, chance = Guard(recipe(guard__spike="skip"), "fp32", {}), random.Random(0)
-    assert not any(guard.is_spike(step, chance.gauss(3, 0.05)) for step in range(1, 3000))
-    after = [guard.is_spike(step, chance.gauss(4, 0.05)) for step in range(3000, 3100)]
+    assert not any(guard.is_spike(chance.gauss(3, 0.05)) for _ in range(3000))
+    after = [guard.is_spike(chance.gauss(4, 0.05)) for _ in range(100)]
     assert after[:2] == [True, True]
     assert not any(after[15:])
 

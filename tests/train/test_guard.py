@@ -92,3 +92,18 @@ def test_skipped_batches_are_left_out_and_later_ones_move_up(train):
     hashes = column(train(name="all", train__steps=16, cluster__zero=0), "batch_hash")
     run = train(train__skip=[3, [6, 8]], cluster__zero=0)
     assert column(run, "batch_hash") == hashes[:2] + hashes[3:5] + hashes[8:]
+
+
+@pytest.mark.parametrize("change", ["mixture", "branch"])
+def test_other_data_with_a_higher_loss_is_no_spike(train, tmp_path, change):
+    (tmp_path / "digits.txt").write_text("0123456789" * 200)
+    digits = {"path": str(tmp_path / "digits.txt")}
+    keys = {"guard": {"spike": "skip", "window": 6}, "train.steps": 40, "cluster.zero": 0}
+    if change == "mixture":
+        mixtures = [{"step": 37, "weights": [0, 1]}]
+        run = train(**keys, **{"data.sources.1": digits | {"weight": 0}, "data.mixtures": mixtures})
+    else:
+        parent = train(**keys, train__stop_at=36)
+        run = train(**keys, name="b", branch_from=parent.url, data__sources=[digits])
+    assert column(run, "loss")[-4] > 5.5  # and about 2.7 before
+    assert not any(column(run, "skipped"))

@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.numpy import load_file
 
+from models.errors import ModelError
 from pipeline.errors import RunError, UserError
 from pipeline.store.checkpoints import folder_of
+from pipeline.store.status import run_status
+from pipeline.store.storage import open_storage
+from pipeline.train.driver.resume import find_resumption
 from tests.models.zoo import TINY
 from tests.recipes import assert_same_run, column, events, resumed_from, run_of, state_of
 from tests.reference import assert_follows_plain_loop
@@ -242,3 +247,40 @@ def test_a_bad_record_saves_the_steps_before_it(train, recipe, tmp_path):
         train(**layout(2, 1), train__steps=500, data__block_bytes=500, data__open_files=1)
     run = run_of(recipe())
     assert run.checkpoints.steps() == [column(run, "step")[-1]]
+
+
+@pytest.mark.parametrize("keys", [{}, {"name": "b", "branch_from": "runs/run@2"}])
+def test_a_class_that_was_edited_since_the_save_is_refused(train, monkeypatch, tmp_path, keys):
+    own = {"model.arch": "tests.train.odd_models:Mute", "cluster.zero": 0}
+    train(**own, train__stop_at=2)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("models.gpt.Linear", lambda i, o, bias: torch.nn.Linear(o, i, bias))
+    with pytest.raises(ModelError, match=r"mlp_in.weight is \[64, 16\], not \[16, 64\]"):
+        train(**own, **keys)
+
+
+def test_a_restart_at_the_step_to_stop_at_is_not_the_end(train):
+    train(train__stop_at=6, cluster__zero=0)
+    assert run_status(train(train__stop_at=6, cluster__zero=0))["state"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "message"), [(None, "has no tokenizer"), ("ids:300", "has only 257")]
+)
+def test_init_from_bare_weights_needs_their_tokenizer(train, tmp_path, bucket, tokenizer, message):
+    shape = {"n_layer": 1, "n_embd": 8, "n_head": 2, "n_positions": 16, "vocab_size": 257}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).save_pretrained(tmp_path / "m")
+    open_storage(bucket).write("m.safetensors", (tmp_path / "m/model.safetensors").read_bytes())
+    for source in (str(tmp_path / "m"), f"{bucket}/m.safetensors"):
+        with pytest.raises(UserError, match=message):
+            train(init_from=source, model={"heads": 2}, data__tokenizer=tokenizer)
+
+
+def test_a_large_last_checkpoint_is_checked_when_the_command_is_repeated(train, monkeypatch):
+    monkeypatch.setattr("pipeline.train.driver.resume._QUICK_BYTES", 0)
+    keys = {"checkpoint.every": 8, "cluster.zero": 0}
+    run = train(**keys)
+    flip_a_bit(Path(run.url, folder_of(12)))
+    assert find_resumption(run, {}, {}, thorough=True).checkpoint.step == 8
+    assert resumed_from(train(**keys)) == [8]
+    run.checkpoint(12).verify()

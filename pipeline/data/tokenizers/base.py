@@ -75,6 +75,15 @@ class Tokenizer(ABC):
     def decode(self, ids: AnyIds) -> str:
         return self.token_bytes(ids).decode(errors="replace")
 
+    @property
+    def opening_ids(self) -> list[int]:
+        """What its own library puts before every text, such as Llama's BOS."""
+        return []
+
+    def from_scratch(self) -> Self:
+        """For a new model, which only ever sees a document open with end-of-text."""
+        return self
+
     def with_chat_template(self, template: str, tokens: Sequence[str]) -> Self:
         """A copy with this template, and with new ids for those control tokens that it lacks."""
         new = [token for token in tokens if token not in self.special_tokens]

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from pipeline.data.tokenizers.templates import Piece
 from pipeline.data.tokenizers.tiktoken_bpe import byte_alphabet
 from pipeline.errors import UserError
 
-_PIPELINE_FILE = "tokenizer.json"
+_PIPELINE_FILE, _CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 # `tokenizers` needs over 100 bytes of memory for each byte of text, so long texts go in parts.
 _PART = 200_000
 _CONTEXT = 200
@@ -54,6 +55,27 @@ class HuggingFaceTokenizer(Tokenizer):
             named_tokens={k: v for k, v in loaded.special_tokens_map.items() if isinstance(v, str)},
             chat_template=template.get("default") if isinstance(template, dict) else template,
         )
+
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        pipeline = tokenizers.Tokenizer.from_buffer(self._files[_PIPELINE_FILE])
+        pipeline.no_padding()
+        probe = pipeline.encode("a")
+        return probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
+
+    def from_scratch(self) -> Self:
+        if self.opening_ids in ([], [self.eot]):
+            return self
+        pipeline = tokenizers.Tokenizer.from_buffer(self._files[_PIPELINE_FILE])
+        end = {"id": "end", "ids": [self.eot], "tokens": [pipeline.id_to_token(self.eot)]}
+        pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+            "end $A", "end $A end $B", [end]
+        )
+        # transformers would put the BOS back for these.
+        config = json.loads(self._files[_CONFIG_FILE])
+        config = {k: v for k, v in config.items() if k not in ("add_bos_token", "add_eos_token")}
+        files = {_PIPELINE_FILE: pipeline.to_str(), _CONFIG_FILE: json.dumps(config, indent=2)}
+        return type(self)(self._files | {name: text.encode() for name, text in files.items()})
 
     def with_chat_template(self, template: str, tokens: Sequence[str]) -> Self:
         grown = tokenizers.Tokenizer.from_buffer(self._files[_PIPELINE_FILE])

@@ -35,7 +35,8 @@ def write_for_transformers(
 
     model: Any = load_model(spec, weights, dtype=dtype).get_submodule("wrapped")
     stops = tokenizer.stop_ids
-    ends = {"bos_token_id": id_of("bos_token"), "eos_token_id": stops if stops[1:] else stops[0]}
+    opening = (tokenizer.opening_ids or [tokenizer.eot])[0]
+    ends = {"bos_token_id": opening, "eos_token_id": stops if stops[1:] else stops[0]}
     model.config.get_text_config().update(ends)
     model.config.update({"architectures": [type(model).__name__], "dtype": dtype})
     settings = json.loads(model.config.to_json_string())

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import sys
+from functools import partial
 
 from pipeline.config.recipe import Recipe
 from pipeline.offline import turn_telemetry_off
 from pipeline.secrets import redact
 from pipeline.store.lease import Launch, Lease, LeaseLostError, wait_out
+from pipeline.store.patience import persist
 from pipeline.store.run import RunFolder
 from pipeline.tracking.companion import Companion
 from pipeline.tracking.progress import Display, short
@@ -48,7 +51,8 @@ def prepare_process() -> None:
     """Sets the environment that Ray and MLflow read when they are imported."""
     turn_telemetry_off()
     configure_ray()
-    if not os.environ.get("RAY_ADDRESS"):
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if not (is_connected or os.environ.get("RAY_ADDRESS")):
         stay_local()
 
 
@@ -76,9 +80,9 @@ def _supervise(
         for notice in prepared.notices:
             display.say(notice)
         companion = Companion.start(run, recipe, display.say)
-        elasticity = Elasticity(
-            cluster, recipe, lambda: refuse_unshared(cluster, prepared, as_typed), display.say
-        )
+        check_nodes = partial(refuse_unshared, cluster, prepared, as_typed)
+        patiently = partial(persist, check_nodes, recipe.checkpoint.outage_seconds)
+        elasticity = Elasticity(cluster, recipe, patiently, display.say)
         supervisor = Supervisor(prepared, elasticity, keeper, display)
         state = _reached(run, recipe) or supervisor.run()
     except KeyboardInterrupt:
@@ -95,7 +99,7 @@ def _supervise(
 
 def _reached(run: RunFolder, recipe: Recipe) -> str | None:
     """The run's state, if it already stands where the recipe ends."""
-    found = find_resumption(run, passes_of(run, recipe), {})
+    found = find_resumption(run, passes_of(run, recipe), {}, thorough=True)
     if found.checkpoint and found.checkpoint.manifest.final:
         return "finished"
     step = found.checkpoint.step if found.checkpoint else (run.info().parent or {}).get("step", 0)

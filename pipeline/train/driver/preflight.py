@@ -1,5 +1,6 @@
 """Checks a recipe against its inputs and any run that it continues, before a cluster is held."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from pipeline.data.inputs import Inputs, branch_inputs, check_inputs, pin_inputs
 from pipeline.data.stream import StreamSpec
 from pipeline.data.tokenizers import Tokenizer, load_tokenizer, prepare_tokenizer, restore_tokenizer
 from pipeline.errors import UserError
+from pipeline.store.fragments import DamagedCheckpointError
 from pipeline.store.run import RunFolder, RunInfo
 from pipeline.store.storage import StorageError
 from pipeline.train.driver.branch import Parent, open_parent
@@ -20,6 +22,7 @@ from pipeline.version import code_version
 
 if TYPE_CHECKING:
     from models.zoo import ModelSpec
+    from pipeline.evaluate.origin import Origin
 
 DEFAULT_TOKENIZER = "gpt2"
 
@@ -78,6 +81,7 @@ def prepare(recipe: Recipe, run: RunFolder, exists: bool) -> Prepared:
         inputs = first_inputs(recipe, tokenizer, parent)
         info = _new_info(recipe, tokenizer, inputs, parent)
     spec = _checked_spec(recipe, info.model)
+    _refuse_another_shape(run, info)
     heldout = heldout_rows(StreamSpec(recipe, inputs, tokenizer)) if recipe.eval.every else []
     return Prepared(recipe, run, info, not exists, spec, tokenizer, inputs, heldout, notices)
 
@@ -87,9 +91,12 @@ def first_tokenizer(recipe: Recipe, parent: Parent | None) -> Tokenizer:
     if recipe.init_from and not parent:
         from pipeline.evaluate.origin import open_model
 
-        key, inherited = "init_from", open_model(earlier_run(recipe.init_from)).tokenizer
+        origin = open_model(earlier_run(recipe.init_from))
+        key, inherited = "init_from", origin.tokenizer
+        if not inherited:
+            return prepare_tokenizer(recipe, _tokenizer_that_fits(recipe, origin))
     if not inherited:
-        return prepare_tokenizer(recipe, load_tokenizer(name or DEFAULT_TOKENIZER))
+        return prepare_tokenizer(recipe, load_tokenizer(name or DEFAULT_TOKENIZER).from_scratch())
     if name and name != inherited.name and not _same_vocabulary(load_tokenizer(name), inherited):
         raise UserError(
             f"data.tokenizer: the recipe says {name}, but the model in {key} uses "
@@ -102,6 +109,23 @@ def first_inputs(recipe: Recipe, tokenizer: Tokenizer, parent: Parent | None) ->
     if parent is None:
         return pin_inputs(recipe, tokenizer)
     return branch_inputs(recipe, tokenizer, parent.recipe, parent.inputs)
+
+
+def _tokenizer_that_fits(recipe: Recipe, origin: "Origin") -> Tokenizer:
+    if recipe.data.tokenizer is None:
+        raise UserError(
+            f"data.tokenizer: {origin.reference} has no tokenizer. Name the one that it uses."
+        )
+    tokenizer = load_tokenizer(recipe.data.tokenizer)
+    spec, _ = origin.read(
+        recipe.model, vocab_size=tokenizer.vocab_size, context=recipe.data.seq_len
+    )
+    if tokenizer.vocab_size > spec.vocab_size:
+        raise UserError(
+            f"data.tokenizer: {tokenizer.name} has {tokenizer.vocab_size:,} ids, but the model in "
+            f"init_from has only {spec.vocab_size:,}. Name the one that it uses."
+        )
+    return tokenizer
 
 
 def _same_vocabulary(named: Tokenizer, inherited: Tokenizer) -> bool:
@@ -151,7 +175,8 @@ def _checked_spec(recipe: Recipe, stored: dict[str, Any]) -> "ModelSpec":
     from models.zoo import ModelSpec, build_skeleton, supports_documents
 
     spec = ModelSpec.model_validate(stored)
-    if recipe.data.masks_attention and not supports_documents(spec):
+    scores_chats = any(source.format == "chat" for source in recipe.eval.sources)
+    if (recipe.data.masks_attention or scores_chats) and not supports_documents(spec):
         key = "data.mask_documents" if recipe.data.mask_documents else "A chat source"
         raise UserError(f"{key} needs a model that keeps documents apart, and {spec.arch} cannot.")
     if recipe.cluster.device == "xla" and spec.arch == "gss":
@@ -166,6 +191,19 @@ def _checked_spec(recipe: Recipe, stored: dict[str, Any]) -> "ModelSpec":
     if recipe.optim.name == "muon" and not model.block_matrices():
         raise UserError(f"optim.name: muon needs nn.Linear layers, and {spec.arch} has none.")
     return spec
+
+
+def _refuse_another_shape(run: RunFolder, info: RunInfo) -> None:
+    """Flat slices of a tensor would load into one of another shape without complaint."""
+    from pipeline.evaluate.checkpoint_weights import fitting_tensors
+
+    steps = run.checkpoints.steps()
+    if info.parent and not steps:
+        run, steps = RunFolder(info.parent["url"]), [info.parent["step"]]
+    for step in reversed(steps):
+        with contextlib.suppress(DamagedCheckpointError):
+            fitting_tensors(run.checkpoints.open(step))
+            return
 
 
 def _changes(run: RunFolder, recipe: Recipe) -> list[str]:

@@ -1,5 +1,6 @@
 """Finds the checkpoint that a run continues from."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,8 +10,11 @@ from pipeline.store.fragments import DamagedCheckpointError
 from pipeline.store.run import RunFolder
 from pipeline.train.passes import Passes, passed_by
 
+log = logging.getLogger(__name__)
+
 # No worker reads the last checkpoint again, so the driver does before it calls a run finished.
-_VERIFY_UP_TO_BYTES = 2 * 10**9
+# A larger one would hold the cluster for minutes, and is read when the command is repeated.
+_QUICK_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,9 @@ class Resumption:
     """The newer checkpoints that are damaged, and how."""
 
 
-def find_resumption(run: RunFolder, passes: Passes, damaged: Mapping[int, str]) -> Resumption:
+def find_resumption(
+    run: RunFolder, passes: Passes, damaged: Mapping[int, str], thorough: bool = False
+) -> Resumption:
     """`damaged` has those that workers have found to be so."""
     steps, passed_over = run.checkpoints.steps(), {}
     saved = run.journal.latest("checkpoint")
@@ -32,7 +38,10 @@ def find_resumption(run: RunFolder, passes: Passes, damaged: Mapping[int, str]) 
             if step in damaged:
                 raise DamagedCheckpointError(damaged[step])
             checkpoint = run.checkpoints.open(step)
-            if checkpoint.manifest.final and checkpoint.size <= _VERIFY_UP_TO_BYTES:
+            is_large = checkpoint.size > _QUICK_BYTES
+            if checkpoint.manifest.final and (thorough or not is_large):
+                if is_large:
+                    log.warning("Checking the last checkpoint, %.0f GB.", checkpoint.size / 1e9)
                 checkpoint.verify()
         except DamagedCheckpointError as error:
             passed_over[step] = str(error)

@@ -51,6 +51,9 @@ def _check_gpu(layout: Layout, device: torch.device) -> None:
 def _compile(model: LanguageModel) -> None:
     """Block by block: they share one graph, so the first step takes seconds and not minutes."""
     torch._dynamo.config.recompile_limit = _SHAPES_TO_COMPILE
+    for module in model.modules():
+        if not getattr(module, "compiles", True):
+            module.forward = torch.compiler.disable(module.forward)
     for block in model.blocks:
         # The method and not the module, which leaves ZeRO-3's hooks outside the graph.
         block.forward = torch.compile(block.forward, dynamic=False)

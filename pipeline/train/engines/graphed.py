@@ -84,8 +84,11 @@ class GraphedEngine(PlainEngine):
             super().accumulate(batch, weight)
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        # Other threads go on pinning batches meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with (
+            torch.cuda.stream(stream),  # a capture that fails would leave this thread on its stream
+            # Other threads go on pinning batches meanwhile.
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        ):
             loss = super().accumulate(batch, weight)
         return _Replay(graph, batch, weight, loss)
 

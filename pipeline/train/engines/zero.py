@@ -29,6 +29,8 @@ def import_deepspeed(device: str) -> Any:
             del sys.modules["mlflow"]
     # It would also load all of Inductor, for its own Muon.
     deepspeed.runtime.compiler.compile = lambda: deepspeed.runtime.compiler.dummy_decorator
+    # Stage 3's linear layer adds its bias in place, which torch 2.11 compiles to wrong gradients.
+    deepspeed.runtime.zero.linear.LinearFunctionForZeroStage3.forward = staticmethod(_linear)
     if device == "cpu":
         # It asks for fp16 instructions, but torch computes in fp16 on any CPU.
         deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
@@ -37,13 +39,20 @@ def import_deepspeed(device: str) -> Any:
     return deepspeed
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = x @ weight.T
+    return product if bias is None else product + bias
+
+
 def _settings(recipe: Recipe, model: LanguageModel, dtype: torch.dtype, gpu: bool) -> Any:
     cluster = recipe.cluster
     sizes = [(parameter.numel(), parameter.ndim) for parameter in model.parameters()]
     bucket = min(sum(size for size, _ in sizes), BUCKET_ELEMENTS)
+    has_peers = dist.get_world_size() > 1
     zero: dict[str, Any] = {
         "stage": cluster.zero,
-        "overlap_comm": gpu and cluster.zero >= 2,
+        # At stage 2 it waits for the device after every pass, which only pays with other ranks.
+        "overlap_comm": gpu and (cluster.zero == 3 or (cluster.zero == 2 and has_peers)),
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": 2 * BUCKET_ELEMENTS,
         "stage3_prefetch_bucket_size": bucket,

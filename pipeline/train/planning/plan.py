@@ -27,6 +27,7 @@ from pipeline.train.layout import (
     refuse_too_large,
     worker_range,
 )
+from pipeline.train.planning.length import tokens_between, use_of_sources
 
 DEFAULT_GPU_GB = 80.0
 # Actors are sized for a GPU that is faster than it will be: 60% of an H100's peak.
@@ -46,7 +47,7 @@ def make_plan(as_typed: Recipe, gpus: int | None, gpu_gb: float | None) -> dict[
 
     model, seq_len = build_skeleton(prepared.spec), recipe.data.seq_len
     flops = model.flops_per_token(seq_len)
-    sources = _sources(prepared)
+    steps, sources = _sources(prepared)
     seconds_a_token = sum(s["share"] / s["tokens_per_cpu_second"] for s in sources if s["share"])
     appetite = 0 if layout.device == "cpu" else layout.workers * _GENEROUS_FLOPS / flops
     memory = needs(prepared.spec, recipe, layout, capacity)
@@ -59,8 +60,8 @@ def make_plan(as_typed: Recipe, gpus: int | None, gpu_gb: float | None) -> dict[
         "continues_from": max(prepared.run.checkpoints.steps(), default=None),
         "arch": prepared.spec.arch,
         "parameters": prepared.info.parameters,
-        "steps": recipe.total_steps,
-        "tokens": tokens_between(recipe, 0, recipe.total_steps),
+        "steps": steps,
+        "tokens": tokens_between(recipe, 0, steps),
         "sources": sources,
         "cluster": cluster,
         "layout": asdict(layout),
@@ -72,14 +73,6 @@ def make_plan(as_typed: Recipe, gpus: int | None, gpu_gb: float | None) -> dict[
         "mlflow": _mlflow(recipe),
         "notices": prepared.notices,
     }
-
-
-def tokens_between(recipe: Recipe, after: int, last: int) -> int:
-    """Positions in the rows of these steps."""
-    rows, step = 0, after + 1
-    while step <= last and recipe.rows_at(step) < recipe.train.batch_size:
-        rows, step = rows + recipe.rows_at(step), step + 1
-    return (rows + max(0, last - step + 1) * recipe.train.batch_size) * recipe.data.seq_len
 
 
 def _hardware(
@@ -111,21 +104,15 @@ def _hardware(
     return layout, capacity, which
 
 
-def _sources(prepared: Prepared) -> list[dict[str, Any]]:
-    recipe = prepared.recipe
-    estimates = estimate_tokens(StreamSpec(recipe, prepared.inputs, prepared.tokenizer))
-    used, total = [0.0] * len(estimates), recipe.total_steps
-    starts = sorted({1, *(m.step for m in recipe.data.mixtures if m.step <= total)})
-    for first, following in zip(starts, [*starts[1:], total + 1], strict=True):
-        weights = recipe.data.weights_at(first)
-        span = tokens_between(recipe, first - 1, following - 1)
-        used = [u + span * w / sum(weights) for u, w in zip(used, weights, strict=True)]
+def _sources(prepared: Prepared) -> tuple[int, list[dict[str, Any]]]:
+    """The last step, and the figures of each source."""
+    estimates = estimate_tokens(StreamSpec(prepared.recipe, prepared.inputs, prepared.tokenizer))
+    steps, used = use_of_sources(prepared.recipe, estimates)
     sources = []
     for summary, estimate, tokens in zip(prepared.inputs.summary(), estimates, used, strict=True):
         epochs = tokens / estimate["epoch_tokens"] if estimate["epoch_tokens"] else None
-        epochs = epochs and min(epochs, recipe.data.epochs or math.inf)
         sources.append({**summary, **estimate, "share": tokens / sum(used), "epochs": epochs})
-    return sources
+    return steps, sources
 
 
 def _mlflow(recipe: Recipe) -> dict[str, str | None] | None:

@@ -9,12 +9,12 @@ from pipeline.store.run import RunFolder
 from pipeline.train.driver.branch import open_parent
 from pipeline.train.driver.launch import train
 from pipeline.train.driver.places import settled
-from pipeline.train.planning.plan import tokens_between
+from pipeline.train.planning.length import tokens_between
 
 _STEPS, _WARM_UP_STEPS = 12, 5
 
 
-def probe(recipe: Recipe, continues_from: int | None) -> dict[str, Any]:
+def probe(recipe: Recipe, continues_from: int | None, last_step: int) -> dict[str, Any]:
     first = open_parent(recipe).checkpoint.step if recipe.branch_from else 0
     length = {"steps": first + _STEPS, "tokens": None, "ramp": None, "stop_at": None}
     trial = recipe.model_copy(
@@ -39,7 +39,7 @@ def probe(recipe: Recipe, continues_from: int | None) -> dict[str, Any]:
     return {
         "layout": layout,
         "tokens_per_s": rate,
-        "remaining_s": tokens_between(recipe, continues_from or first, recipe.total_steps) / rate,
+        "remaining_s": tokens_between(recipe, continues_from or first, last_step) / rate,
         "gpu_memory_gb": steady[-1].get("gpu_memory_gb"),
         "data_wait_share": sum(s["data_wait_s"] for s in steady) / sum(s["step_s"] for s in steady),
     }

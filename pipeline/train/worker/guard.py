@@ -32,7 +32,7 @@ class Guard:
 
     def __init__(self, recipe: Recipe, precision: str, state: dict[str, Any]) -> None:
         self._config = recipe.guard
-        self._new_mixtures = {mixture.step for mixture in recipe.data.mixtures}
+        self._seq_len, self._data = recipe.data.seq_len, state.get("data")
         self._losses: deque[float] = deque(state.get("losses", []), self._config.window)
         self._scale = LossScale(*state.get("scale", [])) if precision == "fp16" else None
         self._in_a_row: int = state.get("in_a_row", 0)
@@ -42,7 +42,7 @@ class Guard:
     def state(self) -> dict[str, Any]:
         scale = [self._scale.value, self._scale.calm_steps] if self._scale else []
         counts = {"in_a_row": self._in_a_row, "skipped": self.skipped}
-        return {"losses": list(self._losses), "scale": scale, **counts}
+        return {"losses": list(self._losses), "data": self._data, "scale": scale, **counts}
 
     @property
     def loss_scale(self) -> float:
@@ -53,9 +53,14 @@ class Guard:
         """Whether a step depends on the outcome of the one before."""
         return bool(self._scale or self._config.spike)
 
-    def is_spike(self, step: int, loss: float) -> bool:
-        if step in self._new_mixtures:
-            self._losses.clear()  # other data has another loss
+    def follow_data(self, cursor: dict[str, Any]) -> None:
+        """Other data has another loss: a new mixture, a source that has run out, or a branch's."""
+        data = [self._seq_len, cursor["weights"], [source["seed"] for source in cursor["sources"]]]
+        if self._data not in (None, data):
+            self._losses.clear()
+        self._data = data
+
+    def is_spike(self, loss: float) -> bool:
         if not math.isfinite(loss):
             return False  # its gradient is not finite either, so it is skipped anyway
         limit = math.inf

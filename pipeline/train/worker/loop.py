@@ -46,7 +46,8 @@ class Loop:
             self.save(job.step, job.cursor, [])
 
     def run(self) -> None:
-        work, step, ending = self.feed.take(), self.job.step, "finished"
+        work, step = self.feed.take(), self.job.step
+        ending = "stopped" if self.recipe.train.stop_at == step < self.total_steps else "finished"
         if self.feed.error:
             raise self.feed.error
         self.recorder.restart_clock()
@@ -84,7 +85,8 @@ class Loop:
             losses.append(engine.accumulate(on_device(part, engine.device), scale / batch.targets))
         loss = engine.total(torch.stack(losses).sum()) / batch.targets
         on_spike = self.recipe.guard.spike
-        spike = bool(on_spike) and self.guard.is_spike(batch.step, loss.item())
+        self.guard.follow_data(batch.cursor)
+        spike = bool(on_spike) and self.guard.is_spike(loss.item())
         if spike and on_spike == "rollback":
             return False
         lr = learning_rate(batch.step, self.recipe.optim, self.total_steps)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from models.base import LanguageModel
+from models.layers.attention import sizing
 from pipeline.train.engines.base import Engine, MicroBatch
 from pipeline.train.engines.optimizer import Update
 from pipeline.train.job import Job
@@ -28,11 +29,13 @@ def choose_micro_batch(engine: Engine, job: Job, agree: Callable[[int], int]) ->
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         tokens = torch.zeros(rows, recipe.data.seq_len, dtype=torch.int64, device=engine.device)
-        # Uncompiled, which takes more memory and not less. Without document masks, whose kernel
-        # is frugal only when compiled.
-        with torch.compiler.set_stance("force_eager"):
+        documents = None
+        if recipe.data.masks_attention:  # two in a row, or transformers would make no mask
+            documents = tokens.int()
+            documents[:, recipe.data.seq_len // 2 :] = 1
+        with sizing():  # uncompiled, which takes more memory and not less
             for _ in range(2):  # the second runs beside the gradients of the first
-                engine.accumulate(MicroBatch(tokens, tokens), 1 / tokens.numel())
+                engine.accumulate(MicroBatch(tokens, tokens, documents), 1 / tokens.numel())
         peak = torch.cuda.max_memory_allocated()  # the step's own would hide the growth by rows
         engine.step(Update(lr=0.0, hold=True))
         return agree(peak)

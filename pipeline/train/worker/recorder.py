@@ -21,27 +21,33 @@ from pipeline.train.worker.link import Link
 _CURSOR_EVERY = 100  # steps; `inspect` replays at most this many
 
 
-class _Readback:
-    """Numbers on their way from the device."""
+class _Moment:
+    """When the device has done all that it has been given. The host may learn it a step late."""
 
-    def __init__(self, values: Tensor) -> None:
-        self._values = values.to("cpu", non_blocking=values.is_cuda)
-        self._arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
+    def __init__(self, device: torch.device) -> None:
+        self._host, self._event = time.perf_counter(), None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record()
 
     @property
-    def has_arrived(self) -> bool:
-        return self._arrival is None or bool(self._arrival.query())
+    def has_come(self) -> bool:
+        return self._event is None or bool(self._event.query())
 
-    def get(self) -> list[float]:
-        if self._arrival:
-            self._arrival.synchronize()
-        return self._values.tolist()
+    def seconds_since(self, earlier: "_Moment") -> float:
+        """Waits for it to come."""
+        if self._event is None or earlier._event is None:
+            return self._host - earlier._host
+        self._event.synchronize()
+        return float(earlier._event.elapsed_time(self._event)) / 1000
 
 
 @dataclass
 class _Pending:
     batch: Batch
-    figures: _Readback
+    figures: Tensor
+    """The loss and the gradient's norm, which are on the host once `done` has come."""
+    done: _Moment
     spike: bool
     fields: dict[str, Any]
 
@@ -62,17 +68,18 @@ class Recorder:
 
     def restart_clock(self) -> None:
         """Leaves the time since the last step out of the next one's speed."""
-        self._clock = time.perf_counter()
+        self._clock = _Moment(self._device)
 
     def add(self, batch: Batch, loss: Tensor, norm: Tensor, spike: bool, **fields: Any) -> None:
         self.tokens += batch.targets
-        figures = _Readback(torch.stack([loss, norm]))
-        self._pending.append(_Pending(batch, figures, spike, {**fields, "tokens": self.tokens}))
+        figures = torch.stack([loss, norm]).to("cpu", non_blocking=loss.is_cuda)
+        fields["tokens"] = self.tokens
+        self._pending.append(_Pending(batch, figures, _Moment(self._device), spike, fields))
 
     def settle(self, wait: bool) -> None:
         """Reads the steps that are done, or with `wait` all. The host runs one step ahead."""
         pending = self._pending
-        while pending and (wait or len(pending) > 1 or pending[0].figures.has_arrived):
+        while pending and (wait or len(pending) > 1 or pending[0].done.has_come):
             self._settle(pending.popleft())
 
     def report(self, **of_last_step: Any) -> None:
@@ -87,9 +94,8 @@ class Recorder:
             self._link.send(kind, step=step, **{"time": time.time(), **fields})
 
     def _settle(self, step: _Pending) -> None:
-        batch, (loss, norm) = step.batch, step.figures.get()
-        now = time.perf_counter()
-        seconds, self._clock = now - self._clock, now
+        seconds, self._clock = step.done.seconds_since(self._clock), step.done
+        batch, (loss, norm) = step.batch, step.figures.tolist()
         skipped = self._guard.after_update(norm, step.spike)
         record = {
             **{"kind": "step", "step": batch.step, "time": time.time()},
