@@ -27,6 +27,8 @@ class Row:
     """A module in `peers`. None is Headrace without `change`."""
     peer_micro_batch: int = 0
     change: dict[str, Any] = field(default_factory=dict)
+    rounds: int = 1
+    """Times that the two sides take turns. The round with the median ratio is reported."""
 
 
 ROWS = {
@@ -39,11 +41,18 @@ ROWS = {
     "llama-transformers": Row("llama-1b", 15, "hugging_face", 4),
     "nanogpt-fineweb": Row("nanogpt-fineweb", 2000, "plain", 64),
     "gpt2-cosmopedia": Row("gpt2-cosmopedia", 1000, "plain", 8, {"cluster.zero": 0}),
-    "cpu": Row(TINY_SHAKESPEARE, 500, "plain", 12),
-    "cpu-plain": Row(TINY_SHAKESPEARE, 500, "plain", 12, {"cluster.zero": 0}),
+    "cpu": Row(TINY_SHAKESPEARE, 400, "plain", 12, rounds=3),
+    "cpu-plain": Row(TINY_SHAKESPEARE, 400, "plain", 12, {"cluster.zero": 0}, rounds=3),
 }
 _LLAMA_VOCABULARY, _LLAMA_BATCH = 32_000, 64
 _TOY = {"model.layers": 1, "model.width": 128, "data.seq_len": 32, "train.batch_size": 2}
+
+Sides = tuple[dict[str, Any], dict[str, Any]]
+"""Headrace's figures, and the peer's."""
+
+
+def _ratio(sides: Sides) -> float:
+    return float(sides[0]["tokens_per_s"] / sides[1]["tokens_per_s"])
 
 
 class Bench:
@@ -56,19 +65,25 @@ class Bench:
 
     def compare(self, name: str) -> list[str]:
         row = ROWS[name]
-        recipe = self._recipe(row, row.change)
-        ours = self._ours(recipe)
-        theirs = self._theirs(row, recipe) if row.peer else self._ours(self._recipe(row, {}))
+        rounds = sorted((self._round(row, number) for number in range(row.rounds)), key=_ratio)
+        ours, theirs = rounds[len(rounds) // 2]
         peaks = [
             "-" if not side["peak_gb"] else f"{side['peak_gb']:.1f}" for side in (ours, theirs)
         ]
         return [
             *(name, row.peer or "Headrace"),
             *(f"{side['tokens_per_s']:,.0f}" for side in (ours, theirs)),
-            f"{ours['tokens_per_s'] / theirs['tokens_per_s']:.2f}x",
+            ", ".join(f"{_ratio(sides):.2f}x" for sides in rounds),
             *(f"{ours['mfu']:.0%}", f"{ours['data_wait']:.2%}", " / ".join(peaks)),
             f"{ours['first_step_s']:.0f} / {theirs['first_step_s']:.0f}",
         ]
+
+    def _round(self, row: Row, number: int) -> Sides:
+        recipe = self._recipe(row, row.change | {"seed": number})
+        ours = self._ours(recipe)
+        if row.peer:
+            return ours, self._theirs(row, recipe)
+        return ours, self._ours(self._recipe(row, {"seed": number}))
 
     def _recipe(self, row: Row, change: dict[str, Any]) -> Recipe:
         keys: dict[str, Any] = {

@@ -47,6 +47,14 @@ def test_also_with_muon_and_gradients_summed_in_bf16(train, tmp_path, zero):
     np.testing.assert_equal(state_of(run, 2), state_of(run, 1))
 
 
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_also_with_the_optimizer_offloaded(train, tmp_path, zero):
+    keys = {**marked_at(tmp_path, "!", 2, 2), "train.steps": 3, "cluster.offload": True}
+    run = train(**layout(2, zero), **keys, train__precision="bf16", checkpoint__every=1)
+    assert column(run, "skipped") == [False, True, False]
+    np.testing.assert_equal(state_of(run, 2), state_of(run, 1))
+
+
 def test_too_many_in_a_row_stop_the_run(train, tmp_path):
     with pytest.raises(RunError, match=r"3 updates in a row.*step 7"):
         train(**marked_at(tmp_path, "!", 5, 12), guard__max_skipped=3)

@@ -107,6 +107,8 @@ class ZeroEngine(Engine):
             self._adopt_sub_groups()
         else:
             self._adopt_partitions()
+            # The norm shows an overflow too, without a pass over each tensor and a wait for it.
+            self._zero.check_overflow = lambda partition_gradients: None
 
     def _adopt_partitions(self) -> None:
         """Stages 1 and 2 cut each group's concatenated parameters into one piece per rank."""

@@ -17,6 +17,7 @@ import psutil
 import ray
 from ray._private.utils import get_num_cpus
 
+from pipeline.train.worker.allocator import keep_freed_memory
 from pipeline.train.worker.link import Link
 
 _BEAT_SECONDS = 0.2
@@ -71,6 +72,8 @@ def _train(orders: Orders, rank: int, link: Link) -> None:
     engine = build_engine(job.spec, job.recipe, job.layout, device)
     gc.freeze()  # a full collection on one rank would hold up all the others
     gc.enable()
+    if device.type == "cpu":
+        keep_freed_memory()
     Loop(engine, job, batches, link).run()
 
 
