@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 
@@ -64,6 +65,15 @@ def test_a_megabyte_of_white_space(gpt2, smol, blank):
     ids = gpt2.encode(text)
     assert np.array_equal(ids, gpt2.encode_reference(text.encode()))
     assert gpt2.decode(ids) == smol.decode(smol.encode(text)) == text
+
+
+def test_the_quicker_pattern_splits_words_as_tiktokens_own(gpt2, tiktoken_gpt2, pages):
+    assert gpt2._encoding._pat_str != tiktoken_gpt2._pat_str
+    parts = [" ", "\n", "\u00a0", "'", "s", "ll", "é", "1", "."]
+    short = ["".join(each) for n in range(6) for each in itertools.product(parts, repeat=n)]
+    long = [" " * 19_999 + "x", "a" * 100_000, "." * 100_000]
+    for text in [*short, *long, *pages]:
+        assert gpt2.encode_reference(text.encode()).tolist() == tiktoken_gpt2.encode_ordinary(text)
 
 
 def test_characters_that_versions_of_unicode_disagree_about(gpt2, tiktoken_gpt2):

@@ -26,6 +26,12 @@ _GIGATOKEN_SCHEMES = {"gpt2": "gpt2", "r50k": "gpt2", "cl100k": "gpt4", "o200k":
 _LONG_RUN = re.compile(r"(?<!\s)\s{20000}")
 # Such a run shows among every thousandth character too, and those are quick to search.
 _STRIDE, _SAMPLED_RUN = 1000, re.compile(r"\s{20}")
+# The same words in two thirds of the time: the engine runs the group without backtracking.
+_QUICKER_PATTERNS = {
+    r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s": (
+        r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s"
+    )
+}
 
 
 class TiktokenTokenizer(TableTokenizer):
@@ -76,8 +82,9 @@ class TiktokenTokenizer(TableTokenizer):
     def _encoding(self) -> "tiktoken.Encoding":
         import tiktoken
 
+        pattern = _QUICKER_PATTERNS.get(self.pattern, self.pattern)
         return tiktoken.Encoding(
-            self.name, pat_str=self.pattern, mergeable_ranks=self.ranks, special_tokens={}
+            self.name, pat_str=pattern, mergeable_ranks=self.ranks, special_tokens={}
         )
 
     def encode_reference(self, text: bytes) -> Ids:
