@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from pipeline.allocator import keep_freed_memory
 from pipeline.data.cursor import Cursor
 from pipeline.data.dealer.supply import PoolSupply, portable
 from pipeline.data.mixer import Mixer
@@ -37,6 +38,7 @@ class Dealer:
         actors: int,
     ) -> None:
         os.environ.update(environment)
+        keep_freed_memory()
         self._setup = environment, pickled_spec
         self._spec = pickle.loads(pickled_spec)
         recipe = self._spec.recipe

@@ -7,13 +7,16 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
 from ray.data.block import BlockMetadata
 
+from pipeline.allocator import keep_freed_memory
 from pipeline.data.cursor import SourceState
 from pipeline.data.dealer.placement import working_nodes
 from pipeline.data.dealer.supply import MOST_TRIES, Result, portable
@@ -91,13 +94,23 @@ def _cell(data: bytes | memoryview) -> pa.Array:
 
 
 def _unwrap(table: pa.Table) -> list[Any]:
-    rows = zip(table["pickle"], table["array"], strict=True) if len(table) else ()
-    return [pickle.loads(body.as_buffer(), buffers=[array.as_buffer()]) for body, array in rows]
+    rows = zip(_cells(table["pickle"]), _cells(table["array"]), strict=True) if len(table) else ()
+    return [pickle.loads(body, buffers=[array]) for body, array in rows]
+
+
+def _cells(column: pa.ChunkedArray) -> Iterator[pa.Buffer]:
+    """Views of the values. Arrow's own scalars would be copies."""
+    for chunk in column.chunks:
+        _, offsets, data = chunk.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset).tolist()
+        for start, end in pairwise(bounds):
+            yield data[start:end] if end > start else pa.py_buffer(b"")
 
 
 def _join(dealer: Any, role: str) -> StreamSpec:
     environment, pickled_spec = ray.get(dealer.join.remote(role, os.getpid()))
     os.environ.update(environment)
+    keep_freed_memory()
     return pickle.loads(pickled_spec)
 
 

@@ -17,7 +17,7 @@ import psutil
 import ray
 from ray._private.utils import get_num_cpus
 
-from pipeline.train.worker.allocator import keep_freed_memory
+from pipeline.allocator import keep_freed_memory
 from pipeline.train.worker.link import Link
 
 _BEAT_SECONDS = 0.2

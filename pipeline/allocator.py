@@ -1,4 +1,4 @@
-"""Keeps the memory that one step on a CPU frees for the next, as PyTorch does on a GPU."""
+"""Keeps the memory that one step or block frees for the next, as PyTorch does on a GPU."""
 
 import ctypes
 import os
@@ -10,9 +10,9 @@ _MIB = 2**20
 
 
 def keep_freed_memory() -> None:
-    """glibc hands it back to the system, and every page then costs a fault in the next step.
+    """glibc hands it back to the system, and every page then costs a fault when it is used again.
 
-    Tensors of 32 MiB or more are still handed back. A user's own `MALLOC_` settings win.
+    Pieces of 32 MiB or more are still handed back. A user's own `MALLOC_` settings win.
     """
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
