@@ -11,6 +11,7 @@ from torch import Tensor
 
 from models.base import LanguageModel
 from pipeline.config.recipe import Recipe
+from pipeline.train.engines import sharded_linear
 from pipeline.train.engines.base import Engine, MicroBatch
 from pipeline.train.engines.optimizer import FlatOptimizer, Update
 from pipeline.train.engines.pieces import Piece
@@ -29,19 +30,13 @@ def import_deepspeed(device: str) -> Any:
             del sys.modules["mlflow"]
     # It would also load all of Inductor, for its own Muon.
     deepspeed.runtime.compiler.compile = lambda: deepspeed.runtime.compiler.dummy_decorator
-    # Stage 3's linear layer adds its bias in place, which torch 2.11 compiles to wrong gradients.
-    deepspeed.runtime.zero.linear.LinearFunctionForZeroStage3.forward = staticmethod(_linear)
+    deepspeed.runtime.zero.partition_parameters.zero3_linear_wrap = sharded_linear.linear
     if device == "cpu":
         # It asks for fp16 instructions, but torch computes in fp16 on any CPU.
         deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
         # Or the first start compiles a shared-memory op for 90 s.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = x @ weight.T
-    return product if bias is None else product + bias
 
 
 def _settings(recipe: Recipe, model: LanguageModel, dtype: torch.dtype, gpu: bool) -> Any:
