@@ -42,9 +42,8 @@ class GSSConfig(ModelConfig):
 class StateSpace(nn.Module):
     """Convolves each channel with K[l] = Re sum_n C'_n exp(lambda_n l), always in fp32."""
 
-    compiles = (
-        False  # Inductor has no kernels for complex numbers, and has crashed on GPUs with them
-    )
+    # Inductor has no kernels for complex numbers, and has crashed on GPUs with them.
+    compiles = False
 
     def __init__(self, config: GSSConfig) -> None:
         super().__init__()

@@ -70,6 +70,6 @@ def _readable(found: dict[str, Any]) -> str:
 
 
 def _source(source: dict[str, Any]) -> str:
-    epochs = f", {source['epochs']:.2f} epochs"
+    epochs = f"{source['epochs']:.2f} epochs"
     tokens = f"{source['tokens']:,} tokens ({source['share']:.1%})"
-    return f"{source['name']}: {tokens}{epochs}, {source['skipped']:,} records skipped"
+    return f"{source['name']}: {tokens}, {epochs}, {source['skipped']:,} records skipped"

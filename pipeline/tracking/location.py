@@ -48,6 +48,6 @@ def stored_uri(run: RunFolder) -> str:
         raise UserError(
             f"The run logs to {uri}. Set MLFLOW_TRACKING_URI to that, with its password."
         )
-    if uri or not linked:
-        uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not (uri or linked):
+        uri = os.environ.get("MLFLOW_TRACKING_URI")
     return uri or f"{SQLITE}{embedded_store(run.url.rpartition('/')[0])}"  # the run may have moved

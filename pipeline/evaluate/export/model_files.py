@@ -30,9 +30,6 @@ def write_for_transformers(
     from transformers import GenerationConfig
     from transformers.core_model_loading import revert_weight_conversion
 
-    def id_of(role: str) -> int:
-        return tokenizer.special_tokens.get(tokenizer.named_tokens.get(role, ""), tokenizer.eot)
-
     model: Any = load_model(spec, weights, dtype=dtype).get_submodule("wrapped")
     stops = tokenizer.stop_ids
     opening = (tokenizer.opening_ids or [tokenizer.eot])[0]
@@ -45,7 +42,8 @@ def write_for_transformers(
         settings["rope_theta"] = rope.pop("rope_theta")
         settings |= {"rope_scaling": rope} if rope["rope_type"] != "default" else {}
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
-    GenerationConfig(**ends, pad_token_id=id_of("pad_token")).save_pretrained(folder)
+    pad = tokenizer.special_tokens.get(tokenizer.named_tokens.get("pad_token", ""), tokenizer.eot)
+    GenerationConfig(**ends, pad_token_id=pad).save_pretrained(folder)
     # Some models have other tensors in their files than in memory, such as one for each expert.
     tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
     _write_shards(revert_weight_conversion(model, tensors), shard_bytes, folder)
