@@ -16,40 +16,41 @@ INTRODUCTION = """\
 
 <!-- Written by `make docs` from pipeline/config. Edit the docstrings there. -->
 
-A recipe is a YAML or JSON file, or a built-in name: `headrace recipes` lists them and
-`headrace recipes NAME` prints one. Only `data.sources` is required. An unknown key is refused, with
-the nearest match.
-
-Overrides follow the recipe as dotted `key=value` pairs with YAML values:
+A recipe is a run's configuration: a YAML or JSON file, or the name of a built-in recipe. Only
+`data.sources` is required. Override any key on the command line, as `key=value` with a YAML value:
 
 ```sh
+headrace recipes        # lists the built-in recipes
+headrace recipes demo   # prints one, to copy and edit
 headrace plan gpt2-124m train.steps=100 data.sources.0.path=README.md eval.holdout=0
 ```
 
-- Setting a source's `path`, `dataset`, `builtin` or `synthetic` drops the other three. Setting
-  `train.steps` drops `train.tokens`, and the other way round.
-- `extends: base.yaml`, or a built-in name, starts a recipe from another one.
+- An unknown key is an error, which suggests the nearest match.
+- Overriding one of a source's `path`, `dataset`, `builtin` and `synthetic` clears the others. So
+  does overriding one of `train.steps`, `train.tokens` and `train.epochs`.
 - Counts may be written `500k`, `2M` or `1.5B`.
 - Relative paths start from the working directory. For submitted jobs, see [clusters](clusters.md).
-- A key marked ✓ may change when a run continues. Any other needs a
+- You may change a key marked ✓ when you resume a run. To change any other, start a
   [branch](recovery.md#changing-course).
-- The keys under `model` are in [models](models.md).
+"""
 
+LIMITS = """\
 ## Limits
 
-These are refused at once. A run that began with a larger value of a key outside `model` keeps it.
+A value beyond these limits is an error. An existing run that began with a larger value keeps it,
+unless the key is under `model`.
 
-| What | Past |
+| What | Limit |
 |---|---|
 | A recipe's file | 16 MB, or 32 levels of nesting or of `extends` |
-| A recipe, with its YAML aliases written out | A million values |
+| A recipe, with its YAML aliases expanded | A million values |
 | `data.seq_len`, `train.batch_size` | 16,777,216 each, or 4,294,967,296 tokens in a step |
 | `train.skip` | A million batches |
 | A source's weight | 1e30 |
 | A model | 4,096 layers or experts, a width of 16,777,216, or 10 trillion parameters |
-| Any other whole number | 63 bits. The error gives the lower limits of a few keys |
+| Any other whole number | 63 bits. A few keys have lower limits, which the error states |
 
-`cluster.stall_seconds` and `checkpoint.outage_seconds` are cut to 1e9.
+`cluster.stall_seconds` and `checkpoint.outage_seconds` are capped at 1e9.
 """
 
 
@@ -59,12 +60,13 @@ def render() -> str:
         if section := section_of(field.annotation):
             parts.append(_table(f"`{name}`", section, f"{name}."))
     parts.append(_table("A source", Source, "data.sources.0."))
-    return "\n".join(parts)
+    return "\n".join([*parts, LIMITS])
 
 
 def _table(title: str, section: type[BaseModel], prefix: str) -> str:
     lines = [f"## {title}", "", _joined(section.__doc__), ""]
-    lines += ["| Key | Default | | |", "|---|---|---|---|", *_rows(section, prefix, "")]
+    lines += ["| Key | Default | Resume | Meaning |", "|---|---|---|---|"]
+    lines += _rows(section, prefix, "")
     return "\n".join(lines) + "\n"
 
 
@@ -74,7 +76,8 @@ def _rows(section: type[BaseModel], prefix: str, shown: str) -> Iterator[str]:
         if inner and section is Recipe:
             continue
         free = "✓" if is_free_on_resume(prefix + name) else ""
-        yield f"| `{shown}{name}` | {_default(field)} | {free} | {_joined(field.description)} |"
+        meaning = _joined(field.description).replace("|", "\\|")  # a bare one ends the cell
+        yield f"| `{shown}{name}` | {_default(field)} | {free} | {meaning} |"
         if inner and not issubclass(inner, Source):
             yield from _rows(inner, f"{prefix}{name}.", f"{shown}{name}.")
 

@@ -60,70 +60,76 @@ def _as_entries(value: object) -> object:
 
 
 class Source(Section):
-    """One corpus. Give one of `path`, `dataset`, `builtin` and `synthetic`."""
+    """One entry of `data.sources` or `eval.sources`. It needs one of `path`, `dataset`, `builtin`
+    and `synthetic`."""
 
     path: Text | list[Text] | None = None
-    """A file, folder or glob, or a list of them: local, `s3://`, `gs://` or `hf://`. Or `https://`
-    files. `{py,md}` and `{000..127}` expand as in a shell."""
+    """A file, folder or glob, or a list of them, on a disk or under `s3://`, `gs://` or `hf://`.
+    `https://` URLs name single files. `{py,md}` and `{000..127}` expand as in a shell."""
     exclude: Annotated[list[Text], BeforeValidator(_as_list)] = []
-    """Globs for files and folders to leave out, at any depth and inside archives. A leading `/`
-    ties one to the top of `path`."""
+    """Globs for files and folders to skip, at any depth and inside archives. Start one with `/` to
+    match only at the top of `path`."""
     dataset: Annotated[str, Field(min_length=1)] | None = None
     """A dataset on the Hugging Face hub."""
     subset: str | None = None
-    """The dataset's configuration. Null is its default."""
+    """The dataset's configuration name. Null uses its default."""
     split: str | None = None
     """The split of a dataset or of a `save_to_disk` folder. Null is `train`."""
     revision: str | None = None
     """The dataset's branch, tag or commit. The commit is pinned when the run starts."""
     builtin: Literal["python-source", "python-reference"] | None = None
-    """Text that every machine has: the standard library's code, or the language reference."""
+    """A corpus that needs no download: `python-source` is the standard library's code, and
+    `python-reference` is the language reference."""
     synthetic: bool = False
-    """Random token ids, for sizing hardware."""
+    """Generate random token ids, for benchmarks."""
     name: str | None = None
-    """What reports call this source. Null takes it from the path or dataset."""
+    """The source's name in reports. Null derives it from the path or dataset."""
     weight: Weight = 1.0
-    """This source's share of the target tokens, relative to the others."""
+    """This source's share of the tokens that are trained on, relative to the other weights."""
     format: Literal["text", "chat"] = "text"
     """`chat` reads conversations, or prompts with replies, and trains on the replies only."""
     column: str | None = None
-    """The field that holds a record's text, token ids or messages. Null is `text`, or for chat
-    the usual names."""
+    """The field that holds a record's text, token ids or messages. Null is `text`, or for a chat, a
+    common name such as `messages`."""
     prompt: str | None = None
-    """For chat in two columns: the field that holds the prompt. Null is the usual names."""
+    """For a chat stored in two fields: the one that holds the prompt. Null looks for common
+    names."""
     reply: str | None = None
     """The field that holds the reply to `prompt`."""
     where: Text | None = None
-    """Keeps the records for which this holds, as in `score >= 3 and meta.lang == 'en'`."""
+    """Keep only the records that meet this condition, such as `score >= 3 and lang == 'en'`."""
     text: Text | None = None
-    """Makes each record's text from its fields, as in `"{title}: {body}"`."""
+    """A template that builds the text from a record's fields, such as `"{title}: {body}"`."""
     transform: list[dict[str, JsonValue]] = []
-    """Functions from a record to a record, several or None. Each is `module:function`, one of
-    datatrove's filters such as `gopher_quality`, or `{function: NAME, option: value}`."""
+    """Functions that edit, split or drop records. Each is `module:function`, a datatrove filter
+    such as `gopher_quality`, or `{function: NAME, option: value}`."""
     drop: Text | None = None
-    """An index from `headrace dedup`. The documents that it lists are dropped."""
+    """The folder that `headrace dedup` wrote. The duplicates that it lists are dropped."""
     fim: float = Field(default=0, ge=0, le=1)
     """The share of the documents that are rearranged for fill-in-the-middle."""
     special_tokens: Literal["text", "parse"] = "text"
-    """`parse` reads a control token that is typed in the text, such as `<|endoftext|>`, as that
-    token. Use it only for text that you trust."""
+    """Whether a string such as `<|endoftext|>` in the data is ordinary `text`, or becomes the
+    control token (`parse`). Use `parse` only for data that you trust."""
     eot: EndOfText = "auto"
-    """The id that closes each document. `auto` is the tokenizer's end-of-text, and null or false
-    adds none."""
+    """The token id that ends each document. `auto` is the tokenizer's end-of-text. Null or false
+    appends nothing."""
     file_type: FileType | None = None
-    """How to read every file. Null goes by each file's extension."""
+    """Read every file as this format, such as `text`, `jsonl` or `tokens`. Null uses each file's
+    extension."""
     dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None = None
-    """The type of the ids in token files that have no header. Null tells it from the ids."""
+    """The integer type of token files that have no header, such as `uint16`. Null guesses it."""
     document: Literal["file", "paragraph", "line"] = "file"
-    """What one document is in a plain text file. Blank lines separate paragraphs."""
+    """How to split a text file into documents: `file`, `paragraph` (at blank lines) or `line`."""
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """What separates the fields of CSV and TSV. Null works it out from the header."""
+    """The field separator of CSV and TSV files. Null detects it from the header."""
     quoted: bool = True
     """False makes `"` an ordinary character in CSV and TSV."""
     max_malformed: float = Field(default=0, ge=0, lt=1)
-    """The share of the records read so far that may be malformed. They are skipped and counted."""
+    """Skip and count malformed records, up to this share of the records read so far. Beyond it, the
+    run stops."""
     invalid_text: Literal["replace", "refuse"] = "replace"
-    """Invalid UTF-8 and lone surrogates are replaced by U+FFFD and counted, or refused."""
+    """What to do with invalid UTF-8 and lone surrogates: `replace` them with U+FFFD, or `refuse`
+    them."""
 
     @property
     def paths(self) -> list[str]:
@@ -248,41 +254,44 @@ class Mixture(Section):
     step: Count
     """The first step with these weights."""
     weights: list[Weight]
-    """One for each source, in order. 0 pauses a source."""
+    """One weight for each source, in order. 0 pauses a source."""
 
 
 class DataConfig(Section):
-    """What is trained on."""
+    """The training data, and how it is tokenized and packed."""
 
     sources: list[Source] = Field(min_length=1)
-    """The corpora to mix."""
+    """The corpora to mix. Their keys are under [A source](#a-source)."""
     mixtures: list[Mixture] = []
-    """Changes of the weights during the run, for annealing and curricula."""
+    """New source weights from given steps on, for annealing or a curriculum."""
     decontaminate: Annotated[list[TestSet], BeforeValidator(_as_entries)] = []
-    """Test sets: paths, sources, lm-eval task files or `{task: NAME}`. A document is dropped if it
-    shares 13 words in a row with one, or holds a shorter item whole."""
+    """Test sets to keep out of training: paths, sources, lm-eval task files or `{task: NAME}`. A
+    document is dropped if it shares 13 consecutive words with a test item, or contains the whole of
+    a shorter item."""
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
     """`bytes`, a tiktoken name, a hub id, a folder or bucket, a `tokenizer.json`, a SentencePiece
     model, or `ids:N` for sources that are already ids below N. Null is the tokenizer of `init_from`
     or `branch_from`, or else `gpt2`."""
     chat_template: Annotated[str, Field(min_length=1)] = "auto"
-    """`builtin`, or the path of a Jinja file. `auto` is the tokenizer's own template if it has
-    one, and else the built-in one."""
+    """`builtin`, or the path of a Jinja file. `auto` is the tokenizer's own template, or the
+    built-in one if it has none."""
     seq_len: Count = 1024
-    """Tokens in a row."""
+    """The sequence length, in tokens. One training sequence is called a row."""
     actors: Count | Literal["auto"] = "auto"
-    """Tokenizer processes."""
+    """The number of tokenizer processes."""
     epochs: Count | None = None
-    """The most passes over each source. The run ends early if the data does, with its schedule
-    unchanged. To set the length in epochs, use `train.epochs`."""
+    """A limit on the passes over each source. If the data runs out, the run ends before its
+    learning-rate schedule does. To set the length in epochs, use `train.epochs`."""
     mask_documents: bool = False
-    """Keep attention and positions inside each document. Chat sources turn this on."""
+    """Stop attention at document boundaries, and restart positions there. Chat sources turn this
+    on."""
     block_bytes: Annotated[Count, Field(ge=256, le=2**30)] = 4_000_000
-    """Text that is shuffled and packed together. More mixes better; less starts sooner."""
+    """How much text is shuffled and packed together. Larger blocks mix better, and smaller ones
+    give the first batch sooner."""
     open_files: Annotated[Count, Field(le=256)] = 8
     """How many files, or parts of files, are mixed in one block."""
     max_record_bytes: Annotated[Count, Field(le=2**31 - 1)] = 256_000_000
-    """A larger record is refused."""
+    """A record larger than this stops the run."""
 
     @model_validator(mode="after")
     def _has_usable_weights(self) -> Self:
@@ -325,15 +334,17 @@ class EvalConfig(Section):
     at_start: bool = False
     """Also evaluate before the first step, as a baseline. It applies to `tasks` too."""
     sources: list[Source] = []
-    """Held-out corpora."""
+    """Validation corpora, with the same keys as a training source."""
     holdout: float = Field(default=0, ge=0, lt=1)
-    """The share of each source's documents that is held out, chosen by a hash of the text."""
+    """The share of each training source's documents to hold out for validation. A hash of the text
+    chooses them."""
     max_tokens: Count = 2_000_000
-    """The most tokens to score, shared equally among the held-out sets."""
+    """The most tokens to score in one evaluation, divided equally among the held-out sets."""
     tasks: Annotated[list[Text], BeforeValidator(_as_list)] = []
-    """lm-eval names or YAML files. Checkpoints are scored on them beside the run."""
+    """lm-eval task names or YAML files. Checkpoints are scored on them in the background."""
     tasks_every: Whole = 0
-    """Save and score every this many steps, and at the last. 0 scores every checkpoint."""
+    """Save a checkpoint and score it on `tasks` every this many steps, and at the last. 0 scores
+    every checkpoint that is saved."""
     tasks_limit: Count | None = None
     """The most examples from each task."""
 

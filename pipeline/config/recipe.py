@@ -28,55 +28,58 @@ class Ramp(Section):
 
 
 class CountedLength(Section):
-    """What `train.epochs` came to when the run began."""
+    """The length that `train.epochs` gave when the run began."""
 
     steps: Count
-    """The run's length."""
+    """The run's length in steps."""
     exact: bool = True
     """False if the corpus was too large to count, and this is an estimate."""
 
 
 class TrainConfig(Section):
-    """How long to train, and in what batches."""
+    """The length of the run, the batch size and the precision."""
 
     steps: Count | None = None
-    """Optimizer updates, and the horizon of the schedule. 1,000 if no length is set."""
+    """The number of optimizer steps, which the learning-rate schedule spans. 1,000 if no length is
+    set."""
     tokens: Count | None = None
-    """Instead of `steps`: as many steps as hold this many tokens, such as `10B`."""
+    """Instead of `steps`: train on this many tokens, such as `10B`."""
     epochs: Count | Annotated[float, Field(gt=0, le=1e6, strict=True)] | None = None
-    """Instead of `steps`: as many steps as pass over each source this many times."""
+    """Instead of `steps`: train until each source has been read this many times."""
     counted: CountedLength | None = None
-    """Headrace fills this in for `epochs`, and a value of yours is ignored."""
+    """Headrace stores the result of `epochs` here. A value that you set is ignored."""
     batch_size: Count = 512
-    """Rows in an update, over all workers."""
+    """The global batch size: rows (sequences) per optimizer step, over all workers."""
     ramp: Ramp | None = None
-    """Start with a smaller batch."""
+    """Start with a smaller batch, and double it until it reaches `batch_size`."""
     micro_batch: Count | Literal["auto"] = "auto"
-    """Rows that a worker runs at once. `auto` tries for the largest that fits a GPU."""
+    """Rows per forward pass on one worker. Gradients accumulate up to `batch_size`. `auto` looks
+    for the largest that fits a GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
     """`fp32`, `bf16`, `fp16` with loss scaling, or `fp8`, which is bf16 with the blocks' matrix
-    products in 8 bits. `auto` is fp32 on a CPU, and else bf16. Master weights are fp32."""
+    multiplications in 8 bits. `auto` is fp32 on a CPU, and bf16 elsewhere. Master weights are
+    always fp32."""
     fp8_head: bool = False
-    """With `precision: fp8`, run the head's matrix products in 8 bits too."""
+    """With `precision: fp8`, run the output head's matrix multiplications in 8 bits too."""
     grad_precision: Literal["fp32", "half"] = "fp32"
-    """What ZeRO sums 16-bit gradients in. `half` saves memory and traffic, and loses the small
-    terms of a long sum. The plain engine always sums in fp32."""
+    """The precision in which ZeRO sums 16-bit gradients. `half` saves memory and traffic, but
+    rounds away small contributions. With `cluster.zero: 0`, sums are always fp32."""
     compile: bool | Literal["auto"] = "auto"
     """Use `torch.compile`. `auto` does so on a GPU, and for a long run of `llama` on a CPU."""
     compile_scope: Literal["blocks", "model"] = "blocks"
-    """Compile each of the `blocks`, which share one graph, or the `model` as a whole, which takes
-    longer to start and does not work with ZeRO-3."""
+    """`blocks` compiles one graph that the blocks share. `model` compiles the whole model, which
+    takes longer to start and does not work with ZeRO-3."""
     document_attention: Literal["flex", "varlen"] = "flex"
-    """The GPU kernel for attention within documents: FlexAttention (`flex`), or variable-length
-    flash attention (`varlen`), which needs a 16-bit `precision` or fp8."""
+    """The GPU kernel for attention with document masks: FlexAttention (`flex`), or variable-length
+    flash attention (`varlen`), which does not support fp32."""
     z_loss: float = Field(default=0.0, ge=0, le=1)
-    """Adds this much of the squared log of the softmax's normalizer to what is minimized, which
-    keeps logits from drifting. PaLM used 1e-4. It is reported as `z_loss`, apart from `loss`."""
+    """The weight of the z-loss, the squared logsumexp of the logits, which keeps them from
+    drifting. PaLM used 1e-4. It is logged as `z_loss`, and is not part of `loss`."""
     stop_at: Count | None = None
     """Save and exit after this step. The schedule is unchanged."""
     skip: list[Count | tuple[Count, Count]] = []
-    """Steps, or `[first, last]` ranges, whose batches are passed over. Later batches move up, and
-    with them the changes of `ramp` and `data.mixtures`."""
+    """Skip the batches of these steps, or `[first, last]` ranges. Later batches come earlier, and
+    so do the changes of `ramp` and `data.mixtures`."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -103,29 +106,30 @@ class TrainConfig(Section):
 
 
 class GuardConfig(Section):
-    """What to do about updates that would harm the model."""
+    """Protection against loss spikes and non-finite gradients."""
 
     max_skipped: Count = 20
     """Stop the run when this many updates in a row were skipped."""
     spike: Literal["skip", "rollback"] | None = None
-    """On a loss spike, `skip` the update, or `rollback` to a checkpoint and pass over the
-    batches at fault. Null is off."""
+    """On a loss spike, `skip` the update, or `rollback` to a checkpoint and skip the batches that
+    caused it. Null is off."""
     window: Annotated[Count, Field(ge=4)] = 100
-    """Steps of history that a loss is compared with. The guard waits until it has them."""
+    """Compare each loss with this many earlier steps. No spike is detected before there are that
+    many."""
     sigmas: float = Field(default=6.0, gt=0)
     """A spike is a loss this many standard deviations above the window's mean."""
     lookback: Whole = 5
-    """A rollback also passes over this many batches before the spike."""
+    """A rollback also skips this many batches before the spike."""
     max_rollbacks: Count = 10
-    """Stop the run rather than roll back more often than this."""
+    """Stop the run if it needs more rollbacks than this."""
 
 
 class ClusterConfig(Section):
-    """The hardware. None of it changes the run by more than rounding."""
+    """The hardware and the parallelism. These keys change the result only by rounding."""
 
     workers: Count | tuple[Count, Count] | Literal["auto"] = "auto"
-    """Training processes, or `[min, max]` to follow the nodes that come and go. `auto` is one
-    for each free GPU, or one on a CPU."""
+    """The number of training processes, or `[min, max]` to resize as nodes come and go. `auto` is
+    one for each free GPU, or one on a CPU."""
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
     """`cpu`, `cuda` or `xla`. `auto` is `cuda` if the cluster has GPUs, and else `cpu`."""
     threads: Count | Literal["auto"] = "auto"
@@ -133,27 +137,27 @@ class ClusterConfig(Section):
     zero: Annotated[Whole, Field(le=3)] = 1
     """DeepSpeed's ZeRO stage, or 0 for plain PyTorch."""
     tensor_parallel: Count = 1
-    """Workers that split each layer's matrices and the vocabulary among them."""
+    """The number of workers that each layer's matrices, and the vocabulary, are split across."""
     context_parallel: Count = 1
-    """Workers that split each row among them, for rows too long for one."""
+    """The number of workers that each sequence is split across, for long contexts."""
     expert_parallel: Count = 1
-    """Workers that split each layer's experts among them."""
+    """The number of workers that each layer's experts are split across."""
     replicas: Count = 1
-    """Copies of the state that ZeRO shards. Each lies on its own group of workers, such as a
-    node, and the groups exchange gradients once a step."""
+    """Hybrid sharding: keep this many copies of the state that ZeRO shards, each on its own group
+    of workers, such as a node. The groups exchange gradients once a step."""
     offload: bool = False
     """Keep the optimizer's state in host memory. Needs a ZeRO stage."""
     activation_checkpointing: bool | Literal["selective"] = False
     """Save memory by recomputing in the backward pass. `true` recomputes each block. `selective`
     keeps the results of matrix products and attention, and recomputes only the rest."""
     max_failures: Whole = 3
-    """Restarts allowed in a row without a new checkpoint between them."""
+    """Give up after this many restarts in a row without a new checkpoint."""
     stall_seconds: Timeout = 600
     """Restart the workers when they make no progress for this long."""
     verify_every: Whole = 1000
-    """Check every this many steps, and before each save, that ranks which should hold the same
-    weights do. If not, the run goes back to its last checkpoint. 0 is off, and is the default
-    with `defaults: 1`."""
+    """Check that the ranks' copies of the weights still agree, every this many steps and before
+    each save. If they differ, the run goes back to its last checkpoint. 0 is off, and is the
+    default with `defaults: 1`."""
     wait_seconds: float = Field(default=1800, gt=0)
     """Give up when the cluster has had no room for the workers for this long."""
 
@@ -181,14 +185,14 @@ class CheckpointConfig(Section):
     every: Whole = 500
     """Save every this many steps. 0 is off."""
     minutes: Annotated[float, Field(gt=0)] | Literal["auto"] | None = None
-    """Also save when this long has passed since the last save. `auto` follows from the measured
-    cost of a save and the run's rate of failures."""
+    """Also save when this many minutes have passed since the last save. `auto` chooses the interval
+    from the measured cost of a save and the run's failure rate."""
     keep: Count = 3
     """How many of the newest checkpoints to keep."""
     keep_every: Whole = 0
-    """Also save, and keep for good, a milestone every this many steps."""
+    """Also save every this many steps, and never delete those checkpoints."""
     keep_at: list[Count] = []
-    """Also save, and keep for good, exactly these steps, as for branches to start from."""
+    """Also save at these steps, and never delete those checkpoints. Useful for branches."""
     keep_best: bool = False
     """Also save whenever the held-out loss improves, and keep the best."""
     outage_seconds: Timeout = 1800
@@ -203,18 +207,18 @@ class SampleConfig(Section):
     prompts: list[str] = []
     """Texts to continue. With none, samples start from end-of-text."""
     count: Annotated[Count, Field(le=64)] = 1
-    """Samples for each prompt."""
+    """The number of samples for each prompt."""
     max_tokens: Annotated[Count, Field(le=8192)] = 128
-    """The longest a sample can be."""
+    """The most tokens to generate for each sample."""
     temperature: float = Field(default=0.8, ge=0)
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
 
 
 class MlflowConfig(Section):
-    """Where metrics are shown."""
+    """Logging to MLflow."""
 
     enabled: bool = True
-    """False leaves MLflow alone during training. `headrace ui` can fill it later."""
+    """False turns logging to MLflow off during training. `headrace ui` can import the run later."""
     uri: str | None = None
     """A tracking URI. Null is `MLFLOW_TRACKING_URI`, or else `<storage>/mlflow.db`."""
     experiment: str = Field(default="headrace", min_length=1)
@@ -222,11 +226,12 @@ class MlflowConfig(Section):
 
 
 class NotifyConfig(Section):
-    """Word of a run that nobody is watching."""
+    """Notifications about the run."""
 
     url: str | None = None
-    """A webhook, such as Slack's, that gets a JSON post on a finish, failure, restart or rollback.
-    Null is `HEADRACE_NOTIFY_URL`, if that is set. It is masked wherever it is stored or shown."""
+    """A webhook, such as Slack's, that gets a JSON POST when the run finishes, fails, restarts or
+    rolls back. Null is `HEADRACE_NOTIFY_URL`, if that is set. The URL is masked wherever it is
+    stored or shown."""
 
     @model_validator(mode="before")
     @classmethod
@@ -244,10 +249,11 @@ class NotifyConfig(Section):
 
 
 class ProfileConfig(Section):
-    """Closer looks at training, each of which slows it."""
+    """Profiling and diagnostics. Each of them slows training."""
 
     step: Count | None = None
-    """Trace the first worker from this step, into the run's `profiles/` folder. Null is off."""
+    """Profile the first worker from this step, and write the trace to the run's `profiles/` folder.
+    Null is off."""
     steps: Annotated[Count, Field(le=100)] = 3
     """How many steps to trace."""
     norms_every: Whole = 0
@@ -255,34 +261,36 @@ class ProfileConfig(Section):
 
 
 class Recipe(Section):
-    """Only `data.sources` is required."""
+    """The run's name, where it is stored, and what it starts from."""
 
     extends: str | None = Field(default=None, exclude=True)
-    """A built-in name, or a file relative to this one, whose keys this recipe changes. Mappings
-    merge, lists replace, and null removes an inherited key."""
+    """Inherit the keys of a built-in recipe, or of a file relative to this one. Mappings are
+    merged, lists are replaced, and null removes an inherited key."""
     defaults: Annotated[int, Field(ge=1, le=LATEST_DEFAULTS, strict=True)] = LATEST_DEFAULTS
-    """Which release's defaults, sizing rules and built-in recipes apply: 1 is release 0.1. A run
-    keeps the value that it began with."""
+    """Which release's defaults, sizing rules and built-in recipes apply: 1 is release 0.1, and 2 is
+    release 0.2. A run keeps the value that it began with."""
     name: str = "run"
-    """The run's folder in `storage`. By default, the recipe's name."""
+    """The name of the run's folder in `storage`. By default, the recipe's name."""
     storage: str = Field(default="runs", min_length=1)
-    """A folder, `s3://...` or `gs://...`."""
+    """Where runs are stored: a folder, `s3://...` or `gs://...`."""
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     """Decides the initial weights, the data order and dropout."""
     init_from: str | None = None
-    """A model whose architecture, weights and tokenizer this run starts from."""
+    """Start from this model's architecture, weights and tokenizer: a run, a Hugging Face folder or
+    a hub id."""
     branch_from: str | None = None
-    """`RUN@STEP`, whose weights, optimizer, step and data position this run continues."""
+    """Continue another run from `RUN@STEP`, with its weights, optimizer state, step and data
+    position."""
     size: Annotated[int, Field(ge=1, strict=True)] | None = None
-    """A number of layers. The width, heads, tokens, batch size and learning rate follow from it
-    and from the rest of the recipe, where that leaves them out."""
+    """Sets the scale of the run, as a number of layers. The width, heads, tokens, batch size and
+    learning rate are derived from it, unless the recipe sets them."""
     tags: dict[Annotated[str, Field(min_length=1)], str] = {}
     """Labels of your own, which MLflow shows as the run's tags."""
     callbacks: list[dict[str, JsonValue]] = []
     """Your own `headrace.Callback` classes, each as `module:Class` or as
     `{class: module:Class, option: value}`."""
     model: dict[str, Any] = {}
-    """`arch` and that architecture's keys."""
+    """`arch`, and that architecture's keys. See [models](models.md)."""
     data: DataConfig
     train: TrainConfig = Field(default_factory=TrainConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
