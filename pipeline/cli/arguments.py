@@ -25,30 +25,33 @@ RecipeName = Annotated[
     str,
     typer.Argument(
         metavar="RECIPE",
-        help="A built-in recipe, or a YAML or JSON file.",
+        help="A YAML or JSON file, or a name from `headrace recipes`.",
         autocompletion=recipe_names,
     ),
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, as in optim.lr=3e-4."),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Recipe overrides, such as optim.lr=3e-4."),
 ]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL: <storage>/<name>.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder or URL, such as runs/demo.")
+]
 Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="RUN, RUN@STEP, RUN@STEP,STEP (their mean), a Hugging Face folder or a hub id.",
+        help="A run's folder, RUN@STEP for one checkpoint, RUN@STEP,STEP for the average "
+        "of several, a Hugging Face folder, or a hub id.",
     ),
 ]
-OtherTokenizer = Annotated[str | None, typer.Option(help="Instead of the model's own.")]
+OtherTokenizer = Annotated[str | None, typer.Option(help="Use this tokenizer, not the model's.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[
-    Literal["fp32", "bf16", "fp16"], typer.Option(help="What the model computes in.")
+    Literal["fp32", "bf16", "fp16"], typer.Option(help="The dtype to run the model in.")
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SpecialTokens = Annotated[
     Literal["text", "parse"],
-    typer.Option(help="Whether a typed control token, such as <|endoftext|>, is text or parsed."),
+    typer.Option(help="Read a string such as <|endoftext|> as plain text, or parse it as a token."),
 ]

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 def command(
     model: Model,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in a reply.")] = 1024,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Maximum tokens in a reply.")] = 1024,
     temperature: Temperature = 0.8,
     top_k: TopK = 0,
     top_p: TopP = 1.0,
@@ -37,9 +37,14 @@ def command(
     device: Device = "auto",
     precision: Precision = "fp32",
     tokenizer: OtherTokenizer = None,
-    as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each reply.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each reply as JSON.")] = False,
 ) -> None:
-    """Talk to a model. Each line is a message; /reset starts over, and /exit or Ctrl-D ends."""
+    """Chat with a model in the terminal.
+
+    Each line is one message. /reset starts a new conversation, and /exit or Ctrl-D quits.
+
+    Example: headrace chat runs/tuned --system "Answer briefly."
+    """
     refuse_bad_sampling(temperature, top_p)
     from headrace.models.weights import load_model
     from headrace.pipeline.evaluate.chat import Conversation

@@ -19,11 +19,16 @@ _CURVES = {"loss": "Training loss", "eval_loss": "Held-out loss"}
 def command(
     runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Two runs or more.")],
     by: Annotated[
-        Literal["step", "tokens"], typer.Option(help="What the curves are drawn against.")
+        Literal["step", "tokens"], typer.Option(help="The x-axis of the curves.")
     ] = "step",
     as_json: Json = False,
 ) -> None:
-    """Show the keys in which runs differ, their results, and their curves together."""
+    """Compare runs side by side.
+
+    Shows the recipe keys that differ, each run's results, and their loss curves in one plot.
+
+    Example: headrace compare runs/demo runs/wider
+    """
     from headrace.pipeline.tracking.comparison import compare_runs
     from headrace.pipeline.tracking.terminal_plot import plot_curves
 

@@ -20,7 +20,13 @@ from headrace.pipeline.terminal import visible
 def command(
     recipe: RecipeName = DEFAULT_RECIPE, overrides: Overrides = None, as_json: Json = False
 ) -> None:
-    """Test every node and GPU of the cluster, or this machine, and a write to the storage."""
+    """Test the hardware and the storage.
+
+    Tests every node and GPU of the cluster in RAY_ADDRESS, or else this machine. The recipe says
+    which storage and device to test. Exits with 1 if a check fails.
+
+    Example: headrace doctor gpt2-124m storage=s3://BUCKET/runs
+    """
     from headrace.pipeline.config.load import load_recipe
 
     loaded = load_recipe(*split_recipe(recipe, overrides))

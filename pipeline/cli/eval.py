@@ -29,45 +29,53 @@ def command(
     model: Model,
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH", help="A file, folder, glob or URL. Repeat it for more."),
+        typer.Option(metavar="PATH", help="A file, folder, glob or URL to score. Repeatable."),
     ] = None,
     column: Annotated[str | None, typer.Option(help="The field that holds the text.")] = None,
     document: Annotated[
         Literal["file", "paragraph", "line"],
-        typer.Option(help="What one document is in a text file."),
+        typer.Option(help="How to split a plain text file into documents."),
     ] = "file",
-    chat: Annotated[bool, typer.Option("--chat", help="Score the replies in chats.")] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Score only the replies in chat data.")
+    ] = False,
     special_tokens: SpecialTokens = "text",
     mask_documents: Annotated[
-        bool | None, typer.Option(help="Keep documents apart. Default: as the run did.")
+        bool | None, typer.Option(help="Mask attention between documents. Default: as in training.")
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="The most tokens to score from each path.")
+        int | None, typer.Option(min=1, help="Maximum tokens to score from each --data.")
     ] = None,
     tasks: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help="lm-eval names or YAML files, with commas."),
+        typer.Option(metavar="NAMES", help="lm-eval task names or YAML files, comma-separated."),
     ] = None,
     task_folder: Annotated[
-        str | None, typer.Option(help="A folder of task files for --tasks to name.")
+        str | None, typer.Option(help="A folder of your own lm-eval task files.")
     ] = None,
     shots: Annotated[
-        int | None, typer.Option(min=0, help="Solved examples in a task's prompt.")
+        int | None, typer.Option(min=0, help="The number of few-shot examples.")
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="The most examples from each task.")
+        int | None, typer.Option(min=1, help="Maximum examples to score from each task.")
     ] = None,
     seq_len: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in a row. Default: the run's, or the context.")
+        int | None,
+        typer.Option(min=1, help="Sequence length. Default: the run's, or the model's context."),
     ] = None,
     batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one forward pass.")] = 4096,
     device: Device = "auto",
     precision: Precision = "fp32",
     tokenizer: OtherTokenizer = None,
-    record: Annotated[bool, typer.Option(help="Keep a run's scores with it and in MLflow.")] = True,
+    record: Annotated[bool, typer.Option(help="Save the scores in the run and in MLflow.")] = True,
     as_json: Json = False,
 ) -> None:
-    """Score a model on held-out text, or on lm-eval's tasks. RUN@all scores every checkpoint."""
+    """Score a model on text or on lm-eval tasks.
+
+    Give --data, --tasks or both. RUN@all as the model scores every kept checkpoint of a run.
+
+    Example: headrace eval runs/demo --data README.md
+    """
     names = [name.strip() for listed in tasks or [] for name in listed.split(",") if name.strip()]
     if not data and not names:
         raise UserError("Say what to score: --data PATH, --tasks NAME, or both.")

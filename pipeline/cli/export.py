@@ -19,9 +19,9 @@ def command(
     model: Model,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A folder, s3://... or gs://...")],
     precision: Annotated[
-        Literal["fp32", "bf16", "fp16"], typer.Option(help="What the weights are stored in.")
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="The dtype of the exported weights.")
     ] = "fp32",
-    shard_size: Annotated[str, typer.Option(help="The size of a weights file.")] = "2GB",
+    shard_size: Annotated[str, typer.Option(help="Maximum size of each weights file.")] = "2GB",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in OUT.")] = False,
     register: Annotated[
         str | None, typer.Option(metavar="NAME", help="Add it to MLflow's model registry.")
@@ -29,7 +29,12 @@ def command(
     tokenizer: OtherTokenizer = None,
     as_json: Json = False,
 ) -> None:
-    """Write a Hugging Face folder, reloaded and checked against the model."""
+    """Export a model in Hugging Face format.
+
+    The export is loaded again, and its logits are checked against the original's.
+
+    Example: headrace export runs/demo exported --precision bf16
+    """
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", shard_size.upper())
     if size is None or not float(size[1]):
         raise UserError(f"--shard-size: {shard_size!r} is not a size such as 500MB or 2GB.")

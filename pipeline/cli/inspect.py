@@ -21,12 +21,20 @@ def command(
     step: Annotated[int, typer.Option(min=1, help="The first step to show.")] = 1,
     count: Annotated[int, typer.Option(min=1, help="How many steps to show.")] = 1,
     dropped: Annotated[
-        bool, typer.Option("--dropped", help="Show records that curation drops instead, and why.")
+        bool, typer.Option("--dropped", help="Show filtered-out records instead, with the reason.")
     ] = False,
-    examples: Annotated[int, typer.Option(min=1, help="With --dropped: how many a stage.")] = 3,
+    examples: Annotated[
+        int, typer.Option(min=1, help="With --dropped: records for each filter.")
+    ] = 3,
     as_json: Json = False,
 ) -> None:
-    """Show the rows of some steps: their text, their targets and where they came from."""
+    """Show the text that a step trains on.
+
+    Prints each sequence of the batch, the tokens that count in the loss, and the files and records
+    that they came from.
+
+    Example: headrace inspect demo --step 3
+    """
     if dropped:
         if (step, count) != (1, 1):
             raise UserError("--dropped goes with --examples, not with --step or --count.")

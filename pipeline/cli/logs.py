@@ -18,13 +18,18 @@ _POLL_SECONDS = 1.0
 def command(
     run: Run,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on until the run stops training.")
+        bool, typer.Option("--follow", "-f", help="Keep printing until the run stops training.")
     ] = False,
     tail: Annotated[
         int | None, typer.Option("--tail", "-n", min=0, help="Start with only the last N lines.")
     ] = None,
 ) -> None:
-    """Show what a run's launches printed, with the output of Ray and DeepSpeed."""
+    """Show a run's log.
+
+    It includes the output of Ray and DeepSpeed.
+
+    Example: headrace logs runs/demo --tail 50 --follow
+    """
     from headrace.pipeline.store.logs import LogReader
     from headrace.pipeline.store.run import RunFolder
     from headrace.pipeline.store.status import run_state

@@ -20,17 +20,23 @@ if TYPE_CHECKING:
 def command(
     run: Run,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a header.")] = False,
-    plot: Annotated[bool, typer.Option("--plot", help="Draw the loss, or each --field.")] = False,
+    plot: Annotated[bool, typer.Option("--plot", help="Plot the loss, or each --field.")] = False,
     field: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help="Only these fields, with commas, as in lr,grad_norm."),
+        typer.Option(metavar="NAMES", help="Only these fields, such as lr,grad_norm."),
     ] = None,
     allow_gaps: Annotated[
-        bool, typer.Option("--allow-gaps", help="Succeed even if the journal has lost steps.")
+        bool, typer.Option("--allow-gaps", help="Exit with 0 even if some steps' records are lost.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines: the default.")] = False,
 ) -> None:
-    """Print one JSON line for each step of a run's surviving history. Or CSV, or a plot."""
+    """Print or plot a run's metrics.
+
+    By default it prints one JSON line for each step. Steps that a crash or a rollback undid are
+    left out.
+
+    Example: headrace metrics runs/demo --plot
+    """
     from headrace.pipeline.store.run import RunFolder
 
     if as_csv + plot + as_json > 1:

@@ -29,14 +29,20 @@ def dedup(
     out: Out,
     overrides: Overrides = None,
     threshold: Annotated[
-        float, typer.Option(help="The Jaccard similarity of word 5-grams that makes a duplicate.")
+        float, typer.Option(help="Minimum Jaccard similarity of word 5-grams for a duplicate.")
     ] = DEFAULT_THRESHOLD,
     exact: Annotated[bool, typer.Option("--exact", help="Find only exact copies.")] = False,
     overwrite: Overwrite = False,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Write an index of exact and near duplicates, for a source's `drop`."""
+    """Find exact and near-duplicate documents.
+
+    Writes an index to OUT, and leaves the data unchanged. To skip the duplicates in training, set
+    `drop: OUT` on each source.
+
+    Example: headrace dedup my.yaml duplicates
+    """
     _refuse_an_override(out)
     if exact and threshold != DEFAULT_THRESHOLD:
         raise UserError("--threshold is for near duplicates, which --exact leaves out.")
@@ -58,17 +64,22 @@ def tokenizer(
     recipe: RecipeName,
     out: Out,
     vocab: Annotated[
-        int, typer.Option(metavar="N", help="The number of tokens, with the control tokens.")
+        int, typer.Option(metavar="N", help="Vocabulary size, including the special tokens.")
     ],
     overrides: Overrides = None,
     sample: Annotated[
-        str, typer.Option(help="The most text to read.")
+        str, typer.Option(help="Maximum amount of text to train on.")
     ] = f"{DEFAULT_SAMPLE_BYTES / 1e9:g}GB",
     overwrite: Overwrite = False,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Train a byte-level BPE tokenizer on the recipe's mixture."""
+    """Train a byte-level BPE tokenizer.
+
+    It samples the recipe's sources by their weights. To use the result, set data.tokenizer=OUT.
+
+    Example: headrace tokenizer my.yaml my-tokenizer --vocab 32000
+    """
     _refuse_an_override(out)
     from headrace.pipeline.config.load import load_recipe
     from headrace.pipeline.passes.cluster import ray_cluster

@@ -34,21 +34,27 @@ def command(
         int | None, typer.Option(min=1, help="Plan for a cluster with this many GPUs.")
     ] = None,
     gpu_memory: Annotated[
-        float | None, typer.Option(min=1, help="The GB of each of its GPUs; 80 if not given.")
+        float | None, typer.Option(min=1, help="Each GPU's memory in GB. Default: 80.")
     ] = None,
     gpus_per_node: Annotated[
-        int | None, typer.Option(min=1, help="The GPUs in each of its nodes; 8 if not given.")
+        int | None, typer.Option(min=1, help="GPUs in each node. Default: 8.")
     ] = None,
     network: Annotated[
         float | None,
-        typer.Option(min=0.001, help="The Gbit/s that a node can send; 3,200 if not given."),
+        typer.Option(min=0.001, help="Each node's bandwidth in Gbit/s. Default: 3,200."),
     ] = None,
     probe: Annotated[
-        bool, typer.Option("--probe", help="Run a few real steps, and give the time to finish.")
+        bool, typer.Option("--probe", help="Train a few steps to estimate how long the run takes.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Check everything that `train` would, and show the run's size, memory and tokens."""
+    """Check a recipe and estimate what it needs.
+
+    Makes the checks that `train` would. Then shows the model's size, the tokens and epochs, each
+    worker's memory, and the recommended ZeRO stage and parallelism.
+
+    Example: headrace plan gpt2-124m --gpus 8
+    """
     from headrace.pipeline.train.driver.existing_run import load_for_run
     from headrace.pipeline.train.replay import recipe_of, run_named
 

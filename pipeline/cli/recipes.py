@@ -8,7 +8,10 @@ import typer
 def command(
     name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None,
 ) -> None:
-    """List the built-in recipes, or print one."""
+    """List the built-in recipes, or print one.
+
+    Example: headrace recipes gpt2-124m > my.yaml
+    """
     from headrace.pipeline.config.builtin import builtin_recipe, builtin_recipes
 
     if name is not None:

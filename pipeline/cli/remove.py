@@ -21,7 +21,12 @@ _PIPED_ANSWER_SECONDS = 10.0
 
 
 def rm(runs: Runs, yes: Yes = False) -> None:
-    """Delete runs or sweeps, and their MLflow runs. It shows what will go, and asks."""
+    """Delete runs or sweeps.
+
+    Their MLflow runs are deleted too. It lists what it will delete, and asks first.
+
+    Example: headrace rm runs/demo
+    """
     from headrace.pipeline.store.removal import Removal
     from headrace.pipeline.tracking.cleanup import remove_run
 
@@ -36,11 +41,17 @@ def prune(
     runs: Runs,
     keep: Annotated[
         list[int] | None,
-        typer.Option(metavar="STEP", help="Keep this step's weights too. Repeat it for more."),
+        typer.Option(metavar="STEP", help="Keep this step's weights too. Repeatable."),
     ] = None,
     yes: Yes = False,
 ) -> None:
-    """Delete all of a run but its last weights and its history. It shows what will go, and asks."""
+    """Free the space of a run's checkpoints.
+
+    Deletes the optimizer state and every checkpoint but the last, and asks first. You can still
+    evaluate the run, export it and use it in init_from, but not resume or branch it.
+
+    Example: headrace prune runs/demo --keep 500
+    """
     from headrace.pipeline.store.removal import Pruning
     from headrace.pipeline.tracking.cleanup import prune_run
 

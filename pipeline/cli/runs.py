@@ -21,20 +21,26 @@ def listing(
     storage: Annotated[
         str, typer.Argument(metavar="[STORAGE]", help="The folder or bucket that holds runs.")
     ] = "runs",
-    name: Annotated[str, typer.Option(metavar="GLOB", help="Only runs with such a name.")] = "*",
+    name: Annotated[str, typer.Option(metavar="GLOB", help="Only runs whose name matches.")] = "*",
     state: Annotated[
-        list[str] | None, typer.Option(help="running, stopped, finished, failed or damaged.")
+        list[str] | None,
+        typer.Option(help="Only runs that are running, stopped, finished, failed or damaged."),
     ] = None,
     tag: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=GLOB]", help="Only runs with this tag.")
     ] = None,
     sort: Annotated[
-        str, typer.Option(help="name, state, step, eval_loss, bytes, created or updated.")
+        str, typer.Option(help="Sort by name, state, step, eval_loss, bytes, created or updated.")
     ] = "name",
-    reverse: Annotated[bool, typer.Option("--reverse", help="The largest first.")] = False,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Sort in descending order.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List runs, with their state, progress, held-out loss, size and tags."""
+    """List runs.
+
+    Shows each run's state, progress, held-out loss, size and tags.
+
+    Example: headrace runs --state finished --sort eval_loss
+    """
     from headrace.pipeline.store.listing import list_runs
 
     tags = {
@@ -58,11 +64,14 @@ def listing(
 
 def status(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run or a sweep; or a storage, to list its runs.")
+        str, typer.Argument(metavar="RUN", help="A run, a sweep, or a folder of runs to list.")
     ],
     as_json: Json = False,
 ) -> None:
-    """Show a run's state, progress and checkpoints."""
+    """Show a run's state, progress and checkpoints.
+
+    Example: headrace status runs/demo
+    """
     from headrace.pipeline.store.listing import SWEEP_FILE, run_names
     from headrace.pipeline.store.run import RunFolder
     from headrace.pipeline.store.status import run_status
@@ -80,9 +89,14 @@ def status(
 
 def stop(
     run: Run,
-    wait: Annotated[bool, typer.Option("--wait", help="Return once it has stopped.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until it has stopped.")] = False,
 ) -> None:
-    """Ask a live run or sweep to save and exit."""
+    """Ask a run or sweep to save and exit.
+
+    To resume it, repeat the command that started it.
+
+    Example: headrace stop runs/demo --wait
+    """
     from headrace.pipeline.store.lease import request_stop
     from headrace.pipeline.store.listing import SWEEP_FILE
     from headrace.pipeline.store.run import RunFolder

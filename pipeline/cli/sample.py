@@ -18,9 +18,9 @@ from headrace.pipeline.cli.arguments import (
 from headrace.pipeline.errors import UserError
 from headrace.pipeline.terminal import visible
 
-Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
-TopK = Annotated[int, typer.Option(min=0, help="Keep the K likeliest; 0 keeps all.")]
-TopP = Annotated[float, typer.Option(help="Keep this much of the probability.")]
+Temperature = Annotated[float, typer.Option(min=0, help="Sampling temperature. 0 is greedy.")]
+TopK = Annotated[int, typer.Option(min=0, help="Sample from the K likeliest tokens. 0 is off.")]
+TopP = Annotated[float, typer.Option(help="Nucleus sampling threshold. 1 is off.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")]
 
 
@@ -28,22 +28,27 @@ def command(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to continue; - reads stdin.")] = "",
     suffix: Annotated[
-        str | None, typer.Option(help="Fill the gap between the prompt and this text.")
+        str | None, typer.Option(help="Fill in the middle, between the prompt and this text.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Maximum tokens to generate.")] = 200,
     temperature: Temperature = 0.8,
     top_k: TopK = 0,
     top_p: TopP = 1.0,
     seed: Seed = 0,
-    chat: Annotated[bool, typer.Option("--chat", help="Reply to the prompt as a message.")] = False,
-    system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a chat message.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="With --chat: the system prompt.")] = None,
     special_tokens: SpecialTokens = "text",
     device: Device = "auto",
     precision: Precision = "fp32",
     tokenizer: OtherTokenizer = None,
     as_json: Json = False,
 ) -> None:
-    """Generate text, and show it as it comes."""
+    """Generate text from a model.
+
+    Example: headrace sample runs/demo --prompt "def "
+    """
     refuse_bad_sampling(temperature, top_p)
     if system is not None and not chat:
         raise UserError("--system goes with --chat.")

@@ -16,31 +16,40 @@ if TYPE_CHECKING:
 
 def command(
     runs: Annotated[
-        list[str], typer.Argument(metavar="SWEEP_OR_RUNS...", help="Sweeps, runs or storages.")
+        list[str],
+        typer.Argument(metavar="SWEEP_OR_RUNS...", help="Sweeps, runs, or folders of runs."),
     ],
     flops: Annotated[
-        list[float] | None, typer.Option(metavar="N", help="A budget in FLOPs, as in 1e20.")
+        list[float] | None,
+        typer.Option(metavar="N", help="A compute budget in FLOPs, such as 1e20."),
     ] = None,
     gpu_hours: Annotated[
-        list[float] | None, typer.Option(metavar="N", help="A budget in GPU-hours.")
+        list[float] | None, typer.Option(metavar="N", help="A compute budget in GPU-hours.")
     ] = None,
     tflops: Annotated[
         float | None,
-        typer.Option(metavar="N", help="What one GPU sustains. By default, as in the largest run."),
+        typer.Option(metavar="N", help="One GPU's real TFLOP/s. Default: the largest run's."),
     ] = None,
     predict: Annotated[
         list[str] | None,
-        typer.Option(metavar="PARAMETERS,TOKENS", help="A run to predict, as in 124M,2.5B."),
+        typer.Option(
+            metavar="PARAMETERS,TOKENS", help="Predict this run's loss, such as 124M,2.5B."
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the last prediction's recipe here.")
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the fit in a .png, .svg or .pdf.")
+        Path | None, typer.Option(metavar="FILE", help="Plot the fit to a .png, .svg or .pdf.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Fit loss against size and tokens, and give the best run for a budget."""
+    """Fit a scaling law to your runs.
+
+    Fits loss against parameters and tokens, and gives the recipe of the best run for a budget.
+
+    Example: headrace scaling runs/sizes --flops 1e20 --out next.yaml
+    """
     from headrace.pipeline.config.parsing import dump_yaml
     from headrace.pipeline.scaling.analysis import analyse
     from headrace.pipeline.scaling.plot import save_plot

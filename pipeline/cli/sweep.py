@@ -29,39 +29,46 @@ def command(
     recipe: RecipeName = DEFAULT_RECIPE,
     overrides: Overrides = None,
     grid: Annotated[
-        list[str] | None, _option("KEY=A,B", "Try these values, with those of every other --grid.")
+        list[str] | None,
+        _option("KEY=A,B", "Try these values. Repeat it to try every combination."),
     ] = None,
     random: Annotated[
         list[str] | None,
         _option("KEY=RANGE", "Draw from uniform(A,B), loguniform(A,B), integer(A,B) or A,B,C."),
     ] = None,
-    draws: Annotated[int | None, _option("N", "How many random draws. 8 by default.")] = None,
+    draws: Annotated[int | None, _option("N", "How many --random draws. Default: 8.")] = None,
     seeds: Annotated[
-        str | None, _option("N|A,B", "Repeat each setting with so many seeds, or with these.")
+        str | None, _option("N|A,B", "Repeat each setting with N seeds, or with the seeds listed.")
     ] = None,
     rungs: Annotated[
         str | None,
-        _option("A,B", "Stop the worse settings at these steps, or shares of the steps."),
+        _option("A,B", "Stop the worst settings early, at these steps or fractions of the run."),
     ] = None,
     keep: Annotated[
-        float | None, _option("SHARE", "The settings that pass each rung. 0.5 by default.")
+        float | None, _option("SHARE", "The fraction kept at each of --rungs. Default: 0.5.")
     ] = None,
     metric: Annotated[
         str | None,
         _option("NAME", "What to minimize: eval_loss, bits_per_byte, eval.SET.loss or loss."),
     ] = None,
     parallel: Annotated[
-        int | None, _option("N", "The most trials at once. By default, as many as fit.")
+        int | None, _option("N", "Maximum trials at once. Default: as many as fit.")
     ] = None,
     no_share: Annotated[
-        bool, typer.Option("--no-share", help="Train every trial from its first step.")
+        bool,
+        typer.Option("--no-share", help="Do not let trials share their identical first steps."),
     ] = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Show what each trial prints.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Train a recipe with several values, side by side, or continue doing so."""
+    """Start or resume a hyperparameter sweep.
+
+    Trains one run, called a trial, for each setting, and ranks them.
+
+    Example: headrace sweep demo name=rates --grid optim.lr=1e-3,3e-3
+    """
     from headrace.pipeline.config.parsing import parse_yaml
     from headrace.pipeline.sweep.config import parse_axes
 

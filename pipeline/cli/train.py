@@ -22,11 +22,17 @@ def command(
         bool, typer.Option("--verbose", "-v", help="Show what Ray and DeepSpeed print.")
     ] = False,
     fresh: Annotated[
-        bool, typer.Option("--fresh", help="Delete the run of this name first. It asks.")
+        bool,
+        typer.Option("--fresh", help="Delete the run of this name and start over. Asks first."),
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Start a run, or continue it."""
+    """Start or resume a run.
+
+    The run is stored in <storage>/<name>. If it exists, it resumes from its latest checkpoint.
+
+    Example: headrace train demo name=short train.steps=200
+    """
     from headrace.pipeline.train.driver.existing_run import load_for_run
 
     source, changes = split_recipe(recipe, overrides)

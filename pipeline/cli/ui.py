@@ -8,14 +8,19 @@ import typer
 
 def command(
     run: Annotated[
-        str, typer.Argument(metavar="[RUN]", help="A run, a sweep, or the storage that holds runs.")
+        str, typer.Argument(metavar="[RUN]", help="A run, a sweep, or a folder of runs.")
     ] = "runs",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
     restore: Annotated[
         bool, typer.Option("--restore", help="Bring back the runs that were deleted in MLflow.")
     ] = False,
 ) -> None:
-    """Fill the embedded MLflow store from the runs' journals, and serve its UI."""
+    """Serve MLflow's UI on this machine.
+
+    It first copies the runs' metrics into a local MLflow database, and keeps that up to date.
+
+    Example: headrace ui runs/demo
+    """
     from headrace.pipeline.tracking.server import StorageMirror, serve
 
     def say(text: str) -> None:

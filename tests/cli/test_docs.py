@@ -120,6 +120,14 @@ def test_commands_parse(page):
     assert {command: why for command, why in mistakes.items() if why} == {}
 
 
+@pytest.mark.parametrize("name", SUBCOMMANDS)
+def test_the_example_in_each_commands_help_parses(name):
+    example = SUBCOMMANDS[name].help.partition("Example: ")[2]
+    [arguments] = commands_in(f"```sh\n{example}\n```")
+    assert arguments[0] == name
+    assert mistake_in(arguments) is None
+
+
 @pytest.mark.parametrize(
     ("command", "mistake"),
     [
