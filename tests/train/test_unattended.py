@@ -14,6 +14,7 @@ from headrace.pipeline.store.journal import AttemptRecord, Journal, JournalWrite
 from headrace.pipeline.train.attempt_config import FailureHistory
 from headrace.pipeline.train.driver import notifier
 from headrace.pipeline.train.messages import AttemptResult
+from headrace.pipeline.train.planning.probe import probe_recipe
 from headrace.pipeline.train.worker import save_schedule
 from headrace.pipeline.train.worker.save_schedule import SaveSchedule, best_interval
 from tests.data.servers import Server
@@ -86,6 +87,16 @@ def test_a_webhook_that_hangs_holds_nothing_up(train, slack, monkeypatch):
     run = train(notify__url=slack.hook, cluster__zero=0, train__steps=1)
     assert (run.checkpoints.steps(), slack.posts) == ([1], [])
     has_returned.set()
+
+
+@pytest.mark.parametrize("is_in_recipe", [True, False])
+def test_the_probe_of_a_plan_posts_nothing(recipe, slack, monkeypatch, is_in_recipe):
+    monkeypatch.setenv("HEADRACE_NOTIFY_URL", "" if is_in_recipe else slack.hook)
+    real = recipe(**{"notify.url": slack.hook if is_in_recipe else None})
+    for each in (probe_recipe(real, 0), real):
+        with notifier.Notifier(each, "runs/any") as sender:
+            sender.post("finish", "finished.")
+    assert [post["text"] for post in slack.posts] == [f"{real.name} finished."]
 
 
 @pytest.mark.parametrize(
