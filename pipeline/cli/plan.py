@@ -8,6 +8,7 @@ import typer
 
 from headrace.pipeline.cli.arguments import Json, Overrides, recipe_names
 from headrace.pipeline.errors import UserError
+from headrace.pipeline.terminal import visible
 
 if TYPE_CHECKING:
     from headrace.pipeline.train.planning.report import LayoutPlan, MlflowCheck, Plan
@@ -69,7 +70,7 @@ def command(
         from headrace.pipeline.train.planning import probe as probing
 
         plan["probe"] = probing.probe(loaded, plan["continues_from"], plan["steps"])
-    print(json.dumps(plan) if as_json else "\n".join(_lines(plan)))
+    print(json.dumps(plan) if as_json else visible("\n".join(_lines(plan))))
 
 
 def _lines(plan: "Plan") -> Iterator[str]:

@@ -36,6 +36,13 @@ def test_plan_and_inspect_say_what_is_wrong_with_a_tiny_corpus_or_a_model(cli, t
     assert "blank.txt" in cli("inspect", "run.yaml", "data.sources.0.path=texts", status=2).err
 
 
+def test_a_files_name_cannot_steer_the_terminal(cli, tmp_path):
+    (file := tmp_path / "a\x1b[2J.txt").write_text("some text " * 100)
+    shown = cli("plan", "run.yaml", f"data.sources.0.path={file}", "train.steps=1M").out
+    assert "Source      a\\x1b[2J" in shown and "a\\x1b[2J is repeated" in shown
+    assert "\x1b" not in shown
+
+
 def test_a_plan_in_epochs_has_the_length_that_the_run_will_have(cli):
     for seed in range(3):  # whether the first block's estimate is over or under
         keys = ["train.epochs=30", f"seed={seed}", "data.block_bytes=300"]
