@@ -14,6 +14,7 @@ from headrace.pipeline.errors import UserError
 from tests.data.curated import SAVERS, save_records
 from tests.data.savers import parquet
 from tests.data.streams import read_back, recipe_for, refusal, write
+from tests.fuzzing import fuzz
 
 RECORD = {
     "score": 3,
@@ -160,25 +161,25 @@ def test_random_conditions_agree_with_sqlite():
     database.close()
 
 
-def test_damaged_conditions_are_refused_or_evaluated_and_nothing_else():
-    draw, outcomes = random.Random(1), {"refused": 0, "evaluated": 0}
+def test_fuzzed_conditions():
     pieces = [*"()[],.'\"`\\-=<!\0\ud800", "len", "in", "not", "null", "1e999", "9" * 5000, *RECORD]
-    for _ in range(5000):
+
+    def case(draw):
         parts = re.split(r"(\W)", random_condition(draw, 2)[0])
         for _ in range(draw.randint(1, 3)):
             parts[draw.randrange(len(parts))] = draw.choice([*pieces, "", ""])
         where = re.sub(r"\b[xs]\b", lambda _: draw.choice(list(RECORD)), "".join(parts))
         try:
             parse_where(where)
-        except ValueError:
-            outcomes["refused"] += 1
-            continue
+        except ValueError as error:  # what a recipe's validator reports
+            raise UserError(f"where: {error}") from None
         try:
             assert compile_where(where)(RECORD) in (True, False, None)
-        except WrongType:
-            continue
-        outcomes["evaluated"] += 1
-    assert min(outcomes.values()) > 100
+        except WrongType as error:
+            raise UserError(f"A record: {error}") from None
+
+    outcomes = fuzz("where", 5000, case)
+    assert min(outcomes["result"], outcomes["refusal"]) > outcomes.total() / 50
 
 
 @pytest.mark.parametrize("extension", SAVERS)
