@@ -151,6 +151,17 @@ def test_the_recipe_fits_the_groups_that_a_job_starts_with(folder):
     assert fit_layout(recipe, choose_device(recipe, Resources(cpus, gpus)), Resources(cpus, gpus))
 
 
+@pytest.mark.parametrize("folder", [folder for folder in FOLDERS if folder != "cluster"])
+def test_neither_an_evicted_submitter_nor_a_dead_heads_node_ends_the_job(folder):
+    documents = rendered(folder)
+    assert named(documents, "RayJob")["spec"]["submitterConfig"]["backoffLimit"] >= 100
+    waits = {
+        each["key"]: each["tolerationSeconds"] for each in pod_specs(documents)[0]["tolerations"]
+    }
+    for state in ("not-ready", "unreachable"):
+        assert waits[f"node.kubernetes.io/{state}"] < 300  # the operator's default patience
+
+
 def test_the_spot_overlay_may_grow_to_the_workers_that_it_asks_for():
     def limits(folder):
         resource = {
