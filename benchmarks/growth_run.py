@@ -167,7 +167,7 @@ class _Everything(dict[str, int]):
 
 def many_ranks(folder: Path, scale: float) -> None:
     """Each rank holds 8 elements of every tensor, so the time is all bookkeeping."""
-    ranks, storage, entries = round(51.2 * scale), FolderStorage(str(folder)), []
+    ranks, storage, entries = max(2, round(51.2 * scale)), FolderStorage(str(folder)), []
     names = [f"blocks.{n // 10}.part_{n % 10}.weight" for n in range(_TENSORS)]
 
     def spans(start: int, length: int) -> list[Span]:
@@ -195,7 +195,7 @@ def many_sources(folder: Path, scale: float) -> None:
     pages = [random.Random(n).randbytes(200).hex() for n in range(400)]
     for n in range(8):
         (folder / f"{n}.jsonl.gz").write_bytes(gzip.compress(as_jsonl(pages)))
-    sources = [{"path": str(folder)}] * (count := int(20 * scale))
+    sources = [{"path": str(folder)}] * (count := max(1, int(20 * scale)))
     data = {"sources": sources, "seq_len": 64, "block_bytes": 20_000}
     recipe, tokenizer = load_recipe({"data": data}), load_tokenizer("bytes")
     stream = Stream(StreamSpec(recipe, pin_inputs(recipe, tokenizer), tokenizer))
