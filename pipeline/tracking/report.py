@@ -114,7 +114,10 @@ def _time_table(run: RunFolder) -> str:
         for activity, seconds in sorted(spent.items(), key=lambda item: -item[1])
         if seconds >= 0.001 * sum(spent.values()) > 0
     ]
-    return _table(["Spent on", "Seconds", "Share"], rows)
+    table = _table(["Spent on", "Seconds", "Share"], rows)
+    if clock is None or clock.goodput is None:
+        return table
+    return f"<p>Goodput: {clock.goodput:.1%} went into steps that were kept.</p>{table}"
 
 
 def _samples(summary: RunSummary) -> str:

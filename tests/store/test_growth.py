@@ -39,6 +39,12 @@ def test_the_report_goes_on_from_its_bookmark_and_is_the_same(runs):
     assert run.storage.read("report.html") == report
 
 
+def test_the_report_gives_the_goodput_of_status(runs):
+    write_report(run := runs[0])
+    goodput = run_status(run)["goodput"]
+    assert f"Goodput: {goodput:.1%} " in run.storage.read("report.html").decode()
+
+
 def test_a_new_mirror_reads_only_what_mlflow_lacks(runs, tmp_path):
     run, uri = runs[0], f"sqlite:///{tmp_path}/mlflow.db"
     mirror(run.url, uri)
