@@ -13,7 +13,9 @@ import ray
 from headrace.pipeline.data.batch_server import (
     batch_server_stacks,
     data_actor_pids,
+    data_footprint,
     iter_batches,
+    rewind_batch_server,
     start_batch_server,
     stop_batch_server,
 )
@@ -120,6 +122,48 @@ def test_all_ranks_end_together_on_a_partial_batch_after_a_resume(start, tmp_pat
     assert batch_server_stacks(handle, 60) == "The batch server is dead."
 
 
+def test_a_rewound_server_gives_the_serial_stream_with_the_same_processes(start, tmp_path):
+    with FileServer({"0.jsonl": jsonl(texts(3000, 1))}) as server:
+        sources = [f"{server.url}/0.jsonl", save(tmp_path, "a.jsonl.gz", texts(2000))]
+        sources.append({"path": str(write(tmp_path / "tiny.txt", "a tiny corpus")), "weight": 0.1})
+        keys = {"block_bytes": 5000, "batch": 6, "mask_documents": True}
+        spec = spec_for(*sources, **keys, keys={"train.steps": 1500})
+        whole = take(spec, 1500)
+        handle = start(spec)
+
+        def check(step, dp_size, count, skipped=None):
+            nonlocal handle
+            cursor, stale = whole[step - 1].cursor if step else None, handle
+            handle = rewind_batch_server(handle, cursor, skipped or {}, dp_size=dp_size, timeout=60)
+            with pytest.raises(RuntimeError, match="another attempt"):
+                next(iter_batches(stale, 0))
+            expected = (
+                take(replace(spec, skipped_batches=skipped), step + count) if skipped else whole
+            )
+            ranks = [iter_batches(handle, rank) for rank in range(dp_size)]
+            for batch, *shares in zip(expected[step : step + count], *ranks, strict=False):
+                assert_shares_make_up(batch, shares)
+            assert batch.step == step + count
+
+        check(0, 2, 1500)
+        pids, requests = data_actor_pids(handle), []
+        assert sum(data_footprint(handle).cpus.values()) == 1
+        server.fault = requests.append
+        check(1200, 3, 300)
+        assert not requests  # those blocks were still in memory
+        check(100, 1, 50)
+        assert requests
+        check(0, 4, 1)
+        check(1000, 2, 100)  # ahead of all that has been read
+        check(90, 2, 400, skipped={95: 3})
+        assert data_actor_pids(handle) == pids
+        os.kill(pids["reader"][0], signal.SIGKILL)
+        check(700, 1, 800)
+    os.kill(pids["server"][0], signal.SIGKILL)
+    assert data_footprint(handle) is None
+    assert rewind_batch_server(handle, None, {}, dp_size=1) is None
+
+
 def test_peers_get_the_same_rows_however_far_apart_they_are(start, tmp_path):
     spec = spec_for(save(tmp_path, "a.jsonl", texts(100)), epochs=1, batch=5, mask_documents=True)
     whole, handle = take(spec), start(spec, dp_size=2, peers=3)
@@ -132,11 +176,10 @@ def test_peers_get_the_same_rows_however_far_apart_they_are(start, tmp_path):
 
 def test_a_mistake_arrives_plainly_after_the_steps_before_it(start, tmp_path):
     path = write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(texts(300)) + b"oops\n"))
-    steps = []
+    steps, handle = [], start(spec_for(path, block_bytes=4000))
     with pytest.raises(UserError) as caught:
-        steps.extend(
-            batch.step for batch in iter_batches(start(spec_for(path, block_bytes=4000)), 0)
-        )
+        steps.extend(batch.step for batch in iter_batches(handle, 0))
+    assert data_footprint(handle) is None
     assert type(caught.value) is UserError
     assert str(caught.value).startswith(f"{path}, line 301: it is not JSON")
     assert len(steps) > 100

@@ -2,15 +2,17 @@
 
 read task  ->  actor pool          ->  batch server        ->  ranks
 raw blocks     tokenizes and packs     mixes, holds steps      prefetch their rows
-(pool.py)      (pool.py)               (actor.py)              (client.py)
+(pool.py)      (pool.py)               (actor.py, steps.py)    (client.py)
 """
 
 from headrace.pipeline.data.batch_server.client import (
     BatchServerHandle,
     batch_server_stacks,
     data_actor_pids,
+    data_footprint,
     data_idle_seconds,
     iter_batches,
+    rewind_batch_server,
     start_batch_server,
     stop_batch_server,
 )
@@ -19,8 +21,10 @@ __all__ = [
     "BatchServerHandle",
     "batch_server_stacks",
     "data_actor_pids",
+    "data_footprint",
     "data_idle_seconds",
     "iter_batches",
+    "rewind_batch_server",
     "start_batch_server",
     "stop_batch_server",
 ]

@@ -1,34 +1,23 @@
-"""The server's actor: mixes in a thread, and holds each step until every rank has fetched it."""
+"""The server's actor. It outlives an attempt, and is rewound for the next."""
 
 import asyncio
-import contextlib
 import os
 import pickle
 import sys
 import threading
 import time
 import traceback
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
 import ray
 
 from headrace.pipeline.allocator import keep_freed_memory
 from headrace.pipeline.data.batch_server.prefetcher import BlockPrefetcher
-from headrace.pipeline.data.batch_server.protocol import Setup, Stage, picklable
-from headrace.pipeline.data.cursor import Cursor
-from headrace.pipeline.data.mixer import Mixer
-from headrace.pipeline.data.rows import FlaggedIds, concatenate_rows, share_of
+from headrace.pipeline.data.batch_server.protocol import Footprint, Request, Setup, Stage
+from headrace.pipeline.data.batch_server.steps import Reply, StepQueue, rows_ahead
 from headrace.pipeline.data.state import CursorState
-
-# A call costs the server about a millisecond, so one call returns many steps if they are ready.
-_RANK_TOKENS_PER_CALL = 1 << 18
-_MAX_TOKENS_PER_CALL = 1 << 25  # over all ranks; the server holds up to twice this
-_MAX_STEPS_PER_CALL = 128
-# When few steps are ready, a call waits for more: this long for each rank, which holds the calls to
-# a fifth of a core at first and to a twentieth later.
-_MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.005, 0.02
-
-Reply = tuple[FlaggedIds, list[int], list[bytes]]
 
 
 class BatchServer:
@@ -42,100 +31,52 @@ class BatchServer:
     ) -> None:
         os.environ.update(setup.environment)
         keep_freed_memory()
-        self._setup = setup
-        self._spec = pickle.loads(setup.pickled_spec)
-        recipe = self._spec.recipe
-        self._saved = cursor
-        self._last_step = min(recipe.total_steps, recipe.train.stop_at or recipe.total_steps)
-        tokens = min(_RANK_TOKENS_PER_CALL * dp_size, _MAX_TOKENS_PER_CALL)
-        steps = tokens // (recipe.train.batch_size * recipe.data.seq_len)
-        self._steps_per_call = min(_MAX_STEPS_PER_CALL, max(1, steps))
-        # Everything below belongs to the event loop. The mixing thread posts to it.
-        self._loop = asyncio.get_event_loop()
-        self._steps: dict[int, tuple[FlaggedIds, bytes]] = {}
-        self._oldest = self._next = cursor_step(cursor) + 1
-        self._dp_size, self._peers = dp_size, peers
-        self._next_by_rank = [self._oldest] * (dp_size * peers)
-        self._outcome: Exception | bool = False  # true once the data has ended
-        self._first_step, self._first_step_time = self._next, 0.0
-        self._awaited: dict[int, asyncio.Event] = {}  # by step
-        self._free_slots = threading.Semaphore(2 * self._steps_per_call + 2)
-        me = ray.get_runtime_context().current_actor
-        self._prefetcher = BlockPrefetcher(self._spec, cursor, actors, me)
-        threading.Thread(target=self._mix, name="headrace-mix", daemon=True).start()
+        self._setup, self._actors, self._rewinds = setup, actors, 0
+        self._spec = spec = pickle.loads(setup.pickled_spec)
+        context = ray.get_runtime_context()
+        self._node, self._reader_node = context.get_node_id(), ""
+        self._pool_nodes: dict[str, str] = {}  # by actor id, which a restarted actor keeps
+        self._prefetcher = BlockPrefetcher(spec, cursor, actors, context.current_actor)
+        self._prefetcher.rows_to_keep = rows_ahead(spec.recipe, dp_size)
+        self._steps = StepQueue(spec, cursor, self._prefetcher.next_block, dp_size, peers)
 
-    def _mix(self) -> None:
-        outcome: Exception | bool = True
-        try:
-            cursor = Cursor.load(self._saved, self._spec.recipe)
-            steps = Mixer(self._spec, cursor, self._prefetcher.next_block).steps()
-            while cursor_step(self._saved) < self._last_step and (step := next(steps, None)):
-                self._free_slots.acquire()
-                self._loop.call_soon_threadsafe(
-                    self._add, step.flagged_ids, pickle.dumps(step.info)
-                )
-                self._saved = step.info["cursor"]
-        except Exception as error:
-            outcome = picklable(error)
-        self._loop.call_soon_threadsafe(self._end, outcome)
+    async def rewind(
+        self, cursor: CursorState | None, skipped: Mapping[int, int], dp_size: int, peers: int
+    ) -> None:
+        """Serves another group of ranks, from any cursor. The reader and the pool go on."""
+        self._rewinds += 1
+        self._prefetcher.interrupt()
+        await self._steps.close()
+        spec = replace(self._spec, skipped_batches=skipped)
+        self._prefetcher.rewind(cursor)
+        self._prefetcher.rows_to_keep = rows_ahead(spec.recipe, dp_size)
+        self._steps = StepQueue(spec, cursor, self._prefetcher.next_block, dp_size, peers)
 
-    def _add(self, flagged_ids: FlaggedIds, info: bytes) -> None:
-        self._steps[self._next] = flagged_ids, info
-        if self._next == self._first_step:
-            self._first_step_time = time.monotonic()
-        if awaited := self._awaited.pop(self._next, None):
-            awaited.set()
-        self._next += 1
+    async def fetch(self, rewinds: int, dp_rank: int, step: int, peer: int) -> Reply | Exception:
+        if rewinds != self._rewinds:  # a worker that was frozen, or has not been killed yet
+            return RuntimeError("The batch server has gone on to another attempt.")
+        return await self._steps.fetch(dp_rank, step, peer)
 
-    def _end(self, outcome: Exception | bool) -> None:
-        self._outcome = outcome
-        for awaited in self._awaited.values():
-            awaited.set()
+    async def footprint(self) -> Footprint | None:
+        """None if the pipeline has failed, or if it is not known where all its actors are."""
+        if self._steps.has_failed or len(self._pool_nodes) != self._actors:
+            return None
+        pool = Counter(self._pool_nodes.values())
+        return Footprint({self._node, self._reader_node, *pool}, dict(pool))
 
-    async def _wait_for(self, step: int, seconds: float | None = None) -> None:
-        if step >= self._next and not self._outcome:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._awaited.setdefault(step, asyncio.Event()).wait()
-
-    def _gather_seconds(self) -> float:
-        """A quarter of the time since the first step. If the pool is a quarter faster than
-        training, the ranks are by then that far ahead with their data, and do not wait."""
-        ranks, elapsed = len(self._next_by_rank), time.monotonic() - self._first_step_time
-        longest = min(_MAX_GATHER_SECONDS * ranks, self._spec.recipe.cluster.stall_seconds / 20)
-        return max(_MIN_GATHER_SECONDS * ranks, min(elapsed / 4, longest))
-
-    async def fetch(self, dp_rank: int, step: int, peer: int = 0) -> Reply | Exception:
-        """A rank's rows of the steps that are ready, from `step` on."""
-        rank, dp_size = dp_rank * self._peers + peer, self._dp_size
-        if step < self._next_by_rank[rank]:
-            return RuntimeError(
-                f"Rank {rank} has had step {step}. Start a batch server for each attempt."
-            )
-        await self._wait_for(step)
-        if step > self._first_step:  # training starts on whatever is ready
-            await self._wait_for(step + self._steps_per_call - 1, self._gather_seconds())
-        if step >= self._next and isinstance(self._outcome, Exception):
-            return self._outcome
-        end = min(self._next, step + self._steps_per_call)
-        steps = [self._steps[number] for number in range(step, end)]
-        by_size = {size: share_of(size, dp_rank, dp_size) for size in {len(s[0]) for s in steps}}
-        shares = [rows[by_size[len(rows)]] for rows, _ in steps]
-        self._next_by_rank[rank] = end
-        for number in range(self._oldest, min(self._next_by_rank)):
-            del self._steps[number]
-            self._oldest = number + 1
-            self._free_slots.release()
-        flagged_ids = concatenate_rows(shares) if shares else np.empty((0, 0), np.uint32)
-        return flagged_ids, [len(share) for share in shares], [info for _, info in steps]
-
-    async def register(self, role: Stage, pid: int) -> Setup:
+    async def register(self, role: Stage, pid: int, node: str, actor: str | None) -> Setup:
         """The reader and each pool actor get their credentials here, and not through Ray Data,
         which logs and exports its operators' arguments."""
         self._prefetcher.pids.setdefault(role, []).append(pid)
+        if role == "pool":
+            self._pool_nodes[str(actor)] = node
+        else:
+            if self._reader_node:  # a new reader comes with a new pool
+                self._pool_nodes = {}
+            self._reader_node = node
         return self._setup
 
-    async def requests(self, generation: int) -> list[int] | None:
+    async def requests(self, generation: int) -> list[Request] | None:
         return await asyncio.to_thread(self._prefetcher.take_requests, generation)
 
     async def begin(self, stage: Stage, source: int, number: int, file: int | None = None) -> int:
@@ -154,19 +95,10 @@ class BatchServer:
         return {"server": [os.getpid()], "reader": [], "pool": []} | self._prefetcher.pids
 
     async def report(self) -> str:
-        behind = [rank for rank, step in enumerate(self._next_by_rank) if step == self._oldest]
-        lines = [
-            f"The batch server has mixed up to step {self._next - 1}. "
-            f"Ranks {behind[:16]} have fetched least, up to step {self._oldest - 1}.",
-            self._prefetcher.describe(),
-        ]
+        lines = [self._steps.describe(), self._prefetcher.describe()]
         frames = sys._current_frames()
         for thread in threading.enumerate():
             if thread.name.startswith("headrace") and thread.ident in frames:
                 stack = "".join(traceback.format_stack(frames[thread.ident]))
                 lines.append(f"{thread.name}:\n{stack}")
         return "\n".join(lines)
-
-
-def cursor_step(cursor: CursorState | None) -> int:
-    return cursor["step"] if cursor else 0

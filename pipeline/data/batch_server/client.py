@@ -6,17 +6,21 @@ import pickle
 import queue
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ray
 from ray.actor import ActorHandle
 
-from headrace.pipeline.data.batch_server.actor import BatchServer, cursor_step
-from headrace.pipeline.data.batch_server.protocol import Setup, nodes_with_cpus
+from headrace.pipeline.data.batch_server.actor import BatchServer
+from headrace.pipeline.data.batch_server.protocol import Footprint, Setup, nodes_with_cpus
+from headrace.pipeline.data.batch_server.steps import cursor_step
 from headrace.pipeline.data.rows import Batch
 from headrace.pipeline.data.spec import StreamSpec
 from headrace.pipeline.data.state import CursorState
+
+# Every rank, pool actor and the reader may be waiting in a call at once, and ranks may be added.
+_MAX_CALLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class BatchServerHandle:
     actor: ActorHandle
     first_step: int
     masks_attention: bool
+    rewinds: int = 0
 
 
 def start_batch_server(
@@ -40,14 +45,38 @@ def start_batch_server(
     A batch is cut into `dp_size` shares, and each share goes to `peers` ranks: those that divide
     the same rows among them by tensor or context parallelism.
     """
-    # Every rank, pool actor and the reader may be waiting in a call at once.
-    calls = dp_size * peers + actors + 100
-    options = {"max_concurrency": calls, "label_selector": nodes_with_cpus()}
+    options = {"max_concurrency": _MAX_CALLS, "label_selector": nodes_with_cpus()}
     server = ray.remote(num_cpus=0, **options)(BatchServer)
     # Pickled once: the batch server hands the same bytes to the reader and the pool.
     setup = Setup(dict(environment), str(Path.cwd()), pickle.dumps(spec))
     actor = server.remote(setup, cursor, dp_size, actors, peers)
     return BatchServerHandle(actor, cursor_step(cursor) + 1, spec.recipe.data.masks_attention)
+
+
+def rewind_batch_server(
+    handle: BatchServerHandle,
+    cursor: CursorState | None,
+    skipped_batches: Mapping[int, int],
+    *,
+    dp_size: int,
+    peers: int = 1,
+    timeout: float = 10.0,
+) -> BatchServerHandle | None:
+    """As `start_batch_server`, with the processes that are running. None if it does not answer."""
+    try:
+        rewound = handle.actor.rewind.remote(cursor, dict(skipped_batches), dp_size, peers)
+        ray.get(rewound, timeout=timeout)
+    except ray.exceptions.RayError:
+        return None
+    return replace(handle, first_step=cursor_step(cursor) + 1, rewinds=handle.rewinds + 1)
+
+
+def data_footprint(handle: BatchServerHandle, timeout: float = 5.0) -> Footprint | None:
+    """Where the pipeline runs. None unless it is whole and in good order."""
+    try:
+        return ray.get(handle.actor.footprint.remote(), timeout=timeout)
+    except ray.exceptions.RayError:
+        return None
 
 
 def iter_batches(handle: BatchServerHandle, dp_rank: int, peer: int = 0) -> Iterator[Batch]:
@@ -85,7 +114,7 @@ def iter_batches(handle: BatchServerHandle, dp_rank: int, peer: int = 0) -> Iter
 
 def fetch_batches(handle: BatchServerHandle, dp_rank: int, step: int, peer: int) -> list[Batch]:
     """One call to the batch server. No batches means that there are no more."""
-    reply = ray.get(handle.actor.fetch.remote(dp_rank, step, peer))
+    reply = ray.get(handle.actor.fetch.remote(handle.rewinds, dp_rank, step, peer))
     if isinstance(reply, Exception):  # returned, as Ray would wrap a raised one in a traceback
         raise reply
     flagged_ids, counts, info = reply

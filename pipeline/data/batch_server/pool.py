@@ -23,6 +23,7 @@ from headrace.pipeline.allocator import keep_freed_memory
 from headrace.pipeline.data.batch_server.protocol import (
     MAX_TRIES,
     PoolResult,
+    Seek,
     Setup,
     Stage,
     nodes_with_cpus,
@@ -129,7 +130,9 @@ def _binary_values(column: pa.ChunkedArray) -> Iterator[pa.Buffer]:
 
 
 def _register(server: ActorHandle, role: Stage) -> StreamSpec:
-    setup: Setup = ray.get(server.register.remote(role, os.getpid()))
+    context = ray.get_runtime_context()
+    place = context.get_node_id(), context.get_actor_id() if role == "pool" else None
+    setup: Setup = ray.get(server.register.remote(role, os.getpid(), *place))
     os.environ.update(setup.environment)
     keep_freed_memory()
     if role == "pool":  # the reader is a task, whose process Ray may use again
@@ -156,8 +159,8 @@ def _read(
 ) -> Iterator[pa.Table]:
     spec = _register(server, "reader")
 
-    def jobs(source: int, number: int) -> Iterator[pa.Table]:
-        state = SourceCursor.from_state_dict(starts[source])
+    def jobs(source: int, number: int, start: SourceCursorState) -> Iterator[pa.Table]:
+        state = SourceCursor.from_state_dict(start)
 
         def begin(file: int | None = None) -> int:
             return ray.get(server.begin.remote("reader", source, number, file))
@@ -179,10 +182,12 @@ def _read(
             yield _wrap((source, number, raw, state))
             number, state.earlier = number + 1, []
 
-    readers = [jobs(source, number) for source, number in enumerate(numbers)]
+    readers = [jobs(source, number, starts[source]) for source, number in enumerate(numbers)]
     while (requests := ray.get(server.requests.remote(generation))) is not None:
-        for source in requests:
-            if (job := next(readers[source], None)) is not None:
+        for request in requests:
+            if isinstance(request, Seek):
+                readers[request.source] = jobs(*request)
+            elif (job := next(readers[request], None)) is not None:
                 yield job
 
 

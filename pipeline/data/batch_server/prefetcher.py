@@ -8,10 +8,17 @@ from collections import Counter, deque
 
 from ray.actor import ActorHandle
 
-from headrace.pipeline.data.batch_server.protocol import MAX_TRIES, PoolResult, Stage, picklable
+from headrace.pipeline.data.batch_server.protocol import (
+    MAX_TRIES,
+    PoolResult,
+    Request,
+    Seek,
+    Stage,
+    picklable,
+)
 from headrace.pipeline.data.blocks import Block
 from headrace.pipeline.data.corpus import a_few
-from headrace.pipeline.data.cursor import Cursor
+from headrace.pipeline.data.cursor import Cursor, SourceCursor
 from headrace.pipeline.data.spec import StreamSpec
 from headrace.pipeline.data.state import CursorState
 from headrace.pipeline.errors import UserError
@@ -34,8 +41,14 @@ class BlockPrefetcher:
         self._taken = [0] * len(cursor.sources)
         self._requested = [0] * len(cursor.sources)
         self._unpacked: list[deque[Block]] = [deque() for _ in cursor.sources]
+        # By source: the blocks that a rewind may need again, each with the count of rows before it.
+        self._used: list[deque[tuple[Block, int]]] = [deque() for _ in cursor.sources]
+        self._rows = 0
+        self.rows_to_keep = 0
+        """How far back a rewind should find its blocks in memory."""
+        self._is_interrupted = False
         self._results: dict[tuple[int, int], PoolResult] = {}
-        self._requests: list[int] = []
+        self._requests: list[Request] = []
         self._recent: deque[int] = deque(maxlen=8 * actors + 8)
         self._tries: Counter[tuple[Stage, int, int]] = Counter()
         self._working_on: dict[tuple[Stage, int, int], int | None] = {}
@@ -47,7 +60,50 @@ class BlockPrefetcher:
     def next_block(self, source: int) -> Block:
         if not self._unpacked[source]:
             self._unpacked[source].extend(self._next_result(source))
-        return self._unpacked[source].popleft()
+        block = self._unpacked[source].popleft()
+        self._used[source].append((block, self._rows))
+        self._rows += len(block.targets)
+        self._forget_old()
+        return block
+
+    def _forget_old(self) -> None:
+        """A block was in use until its source's next one was taken. Since then, the mixer has
+        drawn all the rows that it took, but for those of each source's newest block."""
+        drawn = self._rows - sum(len(used[-1][0].targets) for used in self._used if used)
+        for used in self._used:
+            while len(used) > 1 and drawn - used[1][1] > self.rows_to_keep:
+                used.popleft()
+
+    def interrupt(self) -> None:
+        """Until `rewind`, `next_block` raises rather than wait."""
+        with self._lock:
+            self._is_interrupted = True
+            self._lock.notify_all()
+
+    def rewind(self, saved: CursorState | None) -> None:
+        """The next blocks are the cursor's. Those that are no longer in memory are read again."""
+        with self._lock:
+            self._is_interrupted, self._waiting_for = False, None
+            cursor = Cursor.load(saved, self._spec.recipe)
+            self._weights = self._spec.recipe.data.weights_at(cursor.step + 1)
+            for source, start in enumerate(cursor.sources):
+                blocks = deque(
+                    [*(block for block, _ in self._used[source]), *self._unpacked[source]]
+                )
+                while blocks and blocks[0].position != start.position:
+                    blocks.popleft()
+                self._used[source], self._unpacked[source] = deque(), blocks
+                if not blocks and self._starts[source].position != start.position:
+                    self._seek(source, start)
+
+    def _seek(self, source: int, start: SourceCursor) -> None:
+        # Past any block that is on its way, which `_receive` then drops.
+        number = self._requested[source] + 4 * self._actors + 2
+        self._starts[source], self._taken[source], self._requested[source] = start, number, number
+        self._results = {key: each for key, each in self._results.items() if key[0] != source}
+        self._requests = [request for request in self._requests if request != source]
+        self._requests.append(Seek(source, number, start.state_dict()))
+        self._request(source, 1 if self._weights[source] else 0)
 
     def _next_result(self, source: int) -> list[Block]:
         with self._lock:
@@ -58,11 +114,16 @@ class BlockPrefetcher:
                     self._request(other, 1 if weight else 0)
             self._request(source, 1)
             key, self._waiting_for = (source, self._taken[source]), source
-            self._lock.wait_for(lambda: key in self._results or self._failure)
-            result = self._failure or self._results.pop(key)
+            self._lock.wait_for(
+                lambda: key in self._results or self._failure or self._is_interrupted
+            )
+            if self._is_interrupted:
+                raise InterruptedError("The batch server has gone on to another attempt.")
+            result = self._failure or self._results[key]
             if isinstance(result, Exception):
                 raise result
             assert result
+            del self._results[key]
             self._taken[source] += 1
             self._starts[source].position, self._starts[source].earlier = result[-1].next, []
             self._waiting_for = None
@@ -82,7 +143,7 @@ class BlockPrefetcher:
             self._requested[source] += missing
             self._lock.notify_all()
 
-    def take_requests(self, generation: int) -> list[int] | None:
+    def take_requests(self, generation: int) -> list[Request] | None:
         """The sources whose next block is wanted. None tells the reader to end."""
         with self._lock:
             self._lock.wait_for(

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import ray
 
 from headrace.pipeline.data.blocks import Block
+from headrace.pipeline.data.state import SourceCursorState
 from headrace.pipeline.errors import RunError, UserError
 from headrace.pipeline.secrets import redact
 
@@ -22,6 +23,25 @@ class Setup(NamedTuple):
     environment: dict[str, str]
     working_directory: str  # a transform's module and the files that it opens are looked for there
     pickled_spec: bytes
+
+
+class Seek(NamedTuple):
+    """Tells the reader that a source's next block is the one at `start`, and has this number."""
+
+    source: int
+    number: int
+    start: SourceCursorState
+
+
+Request = int | Seek
+"""A number asks for that source's next block."""
+
+
+class Footprint(NamedTuple):
+    nodes: set[str]
+    """Those that run any of the pipeline's processes."""
+    cpus: dict[str, int]
+    """By node, how many the pool holds."""
 
 
 def picklable(error: Exception) -> Exception:
