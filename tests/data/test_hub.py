@@ -2,6 +2,7 @@
 process of their own."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import re
@@ -11,6 +12,7 @@ from dataclasses import replace
 import pytest
 
 from headrace.pipeline.data.inputs import check_inputs
+from headrace.pipeline.data.ranges import RangeTable
 from headrace.pipeline.errors import UserError
 from tests.data import hub_client
 from tests.data.savers import COMPRESSORS, parquet
@@ -146,8 +148,6 @@ def test_a_private_dataset_asks_for_the_token(client):
 
 
 def test_a_corpus_shaped_like_fineweb_edu_takes_one_resolve_a_file(client, hub):
-    """There a file has about 700M tokens in 64 ranges, so even a resolve for each range would be
-    94 for a billion tokens."""
     files = {f"data/{n}.parquet": parquet(texts(640, n, tag=f"{n}."), rows=10) for n in range(4)}
     hub.commit(files | {"data/notes.txt": b"a small file"}, "wide")
     spec = client(
@@ -160,6 +160,22 @@ def test_a_corpus_shaped_like_fineweb_edu_takes_one_resolve_a_file(client, hub):
     client(take, spec, 100)
     assert hub.resolves == 8
     assert client(read_back, f"hf://datasets/{Hub.NAME}@wide/data/notes.txt")[0] == ["a small file"]
+
+
+def test_the_first_billion_tokens_take_under_300_resolves(client, hub):
+    """FineWeb-Edu's sample-100BT in small: 140 files of about 64 ranges, of which a billion tokens
+    are a hundredth. The first hundredth costs the most, since no file's address is known yet."""
+    documents = texts(1900)
+    content = parquet(documents, rows=15)
+    hub.commit({f"data/{n}.parquet": content for n in range(140)}, "large")
+    before = hub.resolves
+    spec = client(spec_for, f"hf://datasets/{Hub.NAME}@large/data", block_bytes=256, batch=64)
+    ranges = RangeTable(spec.recipe.data.sources[0], spec.inputs.sources[0], 256 // 8)
+    assert 56 <= len(ranges) / 140 <= 72
+    billion = 140 * sum(len(document.encode()) + 1 for document in documents) / 100
+    batches = client(take, spec, math.ceil(1.5 * billion / (64 * 32)))
+    assert batches[-1].sources[0]["tokens"] >= billion
+    assert 50 < hub.resolves - before < 300
 
 
 @pytest.mark.parametrize("limited", ["/resolve/.*parquet", "README", "/tree/", "/api/"])
