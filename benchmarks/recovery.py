@@ -1,5 +1,6 @@
 """Memory over 5,000 steps on two workers, then the time from killing one to the next step."""
 
+import argparse
 import contextlib
 import tempfile
 import time
@@ -32,9 +33,13 @@ def step_of(run: RunFolder) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--zero", type=int, default=1, help="with 0, the survivor saves first")
+    zero = parser.parse_args().zero
     with tempfile.TemporaryDirectory() as folder:
         keys = {"name": "job", "storage": folder, "cluster.workers": 2, "train.steps": 10**6}
         keys |= {"model.layers": 1, "model.width": 32, "checkpoint.every": 100}
+        keys |= {"cluster.zero": zero}
         job, run = start_job(load_recipe(TINY_SHAKESPEARE, keys))
         driver, memory, recoveries = psutil.Process(job.pid), [], []
 
@@ -59,8 +64,11 @@ def main() -> None:
             recoveries.append(f"{first['time'] - killed:.1f}")
         job.terminate()
         job.wait()
+        texts = (record["text"] for record in run.journal.follow({}) if record["kind"] == "event")
+        saves = sum(text.startswith("Emergency save") for text in texts)
     print_table(["Step", "Driver MB", *(f"{part} MB" for part in PARTS)], memory)
     print(f"Seconds from a killed worker to the next step: {', '.join(recoveries)}")
+    print(f"Emergency saves: {saves} of {KILLS}")
 
 
 if __name__ == "__main__":

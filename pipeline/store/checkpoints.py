@@ -178,11 +178,11 @@ class Checkpoints:
         """Deletes the files of attempts earlier than `before` that no manifest lists."""
         for step, names in self._listing().items():
             try:
-                saved_by = self.open(step).manifest.attempt if _MANIFEST in names else None
+                listed = self.open(step).manifest.sizes if _MANIFEST in names else {}
             except DamagedCheckpointError:
                 continue
             writers = {name: name.lstrip(".").partition("-rank")[0] for name in names}
-            stale = [n for n, by in writers.items() if by < before and by != saved_by]
+            stale = [n for n, by in writers.items() if by < before and n not in listed]
             self._storage.delete(f"{folder_of(step)}/{name}" for name in stale)
 
     def _with_piece_table(self, manifest: Manifest) -> Manifest:

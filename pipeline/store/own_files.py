@@ -22,7 +22,7 @@ _TOKENIZER_FILES = (
 _ATTEMPT = r"[\d.]+"
 _IN_CHECKPOINT = (
     r"manifest\.json",
-    rf"{_ATTEMPT}-rank\d{{5,}}-(\d+|state|weights\d+)\.safetensors",
+    rf"{_ATTEMPT}-rank\d{{5,}}-(emergency-)?(\d+|state|weights\d+)\.safetensors",
     rf"{_ATTEMPT}-ranks-[0-9a-f]{{16}}\.npz",
 )
 _OWN = re.compile(

@@ -67,5 +67,16 @@ class AttemptConfig:
         return digest.hexdigest()
 
     @property
+    def saves_in_emergency(self) -> bool:
+        """Whether the other ranks hold all that a failed one did, and can save it alone.
+
+        Tensor ranks exchange columns to save, and without `verify_every` copies may differ.
+        """
+        layout = self.layout
+        has_copies = layout.replicas > 1 or (layout.zero == 0 and layout.shard_size > 1)
+        saves_alone = layout.tensor_parallel == 1 and layout.device != "xla"
+        return has_copies and saves_alone and self.recipe.cluster.verify_every > 0
+
+    @property
     def is_new_branch(self) -> bool:
         return self.checkpoint is not None and self.checkpoint[0] != self.run_url

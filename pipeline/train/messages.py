@@ -2,7 +2,8 @@
 
 import re
 import traceback
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from headrace.models.errors import ModelError
@@ -114,6 +115,55 @@ class FilesSaved:
     stall_seconds: float
     manifest: Manifest | None
     """From the first rank: complete, but for the lists of files."""
+    is_whole: bool = False
+    """For an emergency save: the manifest lists every file already."""
+
+
+@dataclass(frozen=True)
+class EmergencyRequest:
+    """From the driver, after a failure. With no step, it asks each rank what it holds."""
+
+    step: int | None = None
+    shares: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    """For each rank that should save: which share of its part, and of how many."""
+
+
+@dataclass(frozen=True)
+class StateHeld:
+    """The rank holds one of the `parts` that make up the state after `step`."""
+
+    step: int
+    part: int
+    parts: int
+    checksums: tuple[int, ...]
+    needed_save: int
+    """The last step whose checkpoint a later one cannot stand in for, such as a milestone."""
+
+
+@dataclass(frozen=True)
+class StateSaved:
+    """The rank's share is in the storage. Only the lowest rank gives more than `files`."""
+
+    files: list[FileEntry]
+    rank_states: list[RankStateEntry]
+    manifest: Manifest | None
+    records: list[JournalRecord]
+    """The latest, since the first rank may have died before it sent its own."""
+
+
+@dataclass(frozen=True)
+class StateRefused:
+    reason: str
+
+
+EmergencyReply = StateHeld | StateSaved | StateRefused
+
+
+@dataclass(frozen=True)
+class WorkerDied:
+    """From Ray Train's controller, which then leaves the other workers alive for a while."""
+
+    details: str
 
 
 @dataclass(frozen=True)
@@ -139,7 +189,17 @@ class WorkerFailed:
     result: AttemptResult
 
 
-Message = JournalRecord | WorkerStarted | Restored | FilesSaved | Pace | WorkerExited | WorkerFailed
+Message = (
+    JournalRecord
+    | WorkerStarted
+    | Restored
+    | FilesSaved
+    | Pace
+    | WorkerExited
+    | WorkerFailed
+    | WorkerDied
+    | EmergencyReply
+)
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,17 @@ def _reuse_groups():
     dist.new_group = dist.device_mesh.new_group = reused
 
 
-def _serve(rank, world, port, pipe):
+def join_group(rank, world, port):
     import torch
     import torch.distributed as dist
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=world)
+
+
+def _serve(rank, world, port, pipe):
+    join_group(rank, world, port)
     _reuse_groups()
     while True:
         function, arguments = pipe.recv()
@@ -97,7 +101,7 @@ class Ranks:
         return process, ours
 
 
-def _work(rank, config, stream):
+def train_on_rank(rank, config, stream, channel=None):
     import torch
 
     from headrace.pipeline.train.engines.build import build_engine
@@ -106,7 +110,8 @@ def _work(rank, config, stream):
     from headrace.pipeline.train.worker.channel import DriverChannel
     from headrace.pipeline.train.worker.trainer import Trainer
 
-    recipe, channel, mesh = config.recipe, DriverChannel(), ParallelMesh(config.layout)
+    recipe, mesh, is_own = config.recipe, ParallelMesh(config.layout), channel is None
+    channel = channel or DriverChannel()
 
     def batches():
         if config.step == recipe.train.stop_at:
@@ -126,17 +131,22 @@ def _work(rank, config, stream):
         ):
             raise
         channel.fail(error)
-    return channel.drain()
+    return channel.drain() if is_own else None
 
 
-def train(ranks, recipe, start_job=None):
-    """Starts or continues the run, and returns it. `start_job` scores `eval.tasks`."""
+def train(ranks, recipe, start_job=None, first_attempt=None):
+    """Starts or continues the run, and returns it. `start_job` scores `eval.tasks`.
+
+    `first_attempt` takes the attempt and the stream, and runs it in place of `ranks`.
+    """
     layout = Layout.of(recipe, recipe.cluster.device.replace("auto", "cpu"), _world(recipe), 1)
 
     class GlooAttempt(Attempt):
         def run(self, stream, resources, should_stop):
+            if first_attempt and self._config.attempt_id.endswith(".000001"):
+                return first_attempt(self, stream)
             for rank, messages in enumerate(
-                ranks.call(layout.workers, _work, self._config, stream)
+                ranks.call(layout.workers, train_on_rank, self._config, stream)
             ):
                 for message in messages:
                     self.handle(rank, message)

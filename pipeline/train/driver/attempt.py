@@ -1,11 +1,11 @@
-"""One start of the batch server and the workers, watched until it ends."""
+"""One start of the workers, watched until it ends."""
 
 import contextlib
 import math
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +15,6 @@ import ray
 from headrace.pipeline.data.batch_server import (
     batch_server_stacks,
     data_idle_seconds,
-    start_batch_server,
-    stop_batch_server,
 )
 from headrace.pipeline.data.corpus import a_few
 from headrace.pipeline.data.stream import StreamSpec
@@ -24,19 +22,28 @@ from headrace.pipeline.secrets import redact
 from headrace.pipeline.store.records import JournalRecord, event
 from headrace.pipeline.train.attempt_config import AttemptConfig
 from headrace.pipeline.train.driver.cluster import forwarded_environment
+from headrace.pipeline.train.driver.data_pipeline import DataPipeline
+from headrace.pipeline.train.driver.emergency_save import EmergencySave, NotSavedError
 from headrace.pipeline.train.driver.node_health import SlowRanks
 from headrace.pipeline.train.driver.placement import WorkerResources, split_group
 from headrace.pipeline.train.driver.relay import start_relay
 from headrace.pipeline.train.driver.watchdog import Stall, Watchdog
 from headrace.pipeline.train.driver.worker_group import WorkerGroup
+from headrace.pipeline.train.gpu_settings import NCCL_NEVER_ABORTS
 from headrace.pipeline.train.messages import (
     DATA_STAGE_FAILED,
     WAITING_FOR_DATA,
     AttemptResult,
+    EmergencyRequest,
     FilesSaved,
+    Heartbeat,
     Message,
     Pace,
     Restored,
+    StateHeld,
+    StateRefused,
+    StateSaved,
+    WorkerDied,
     WorkerExited,
     WorkerFailed,
     WorkerStarted,
@@ -66,14 +73,17 @@ class Attempt:
         self,
         config: AttemptConfig,
         receive: Callable[[JournalRecord | FilesSaved | Restored], None],
+        data: DataPipeline | None = None,
     ) -> None:
-        self._config, self._receive = config, receive
+        self._config, self._receive, self._data = config, receive, data or DataPipeline()
         self.workers: dict[int, WorkerStarted] = {}
-        self.step = config.step
+        self.step = self._last_record = config.step
         self._has_restored = False
         self._exits: dict[int, AttemptResult] = {}
         self._saved: dict[int, int] = {}  # by rank, the last step whose files are in the storage
         self._failure: _Failure | None = None
+        self._emergency = EmergencySave(config.layout.workers)
+        self._death: AttemptResult | None = None
         self._slow_ranks = SlowRanks(config.layout.workers)
         self._named_as_slow: set[int] = set()
         self.on_lag: Callable[[set[str]], None] = lambda nodes: None
@@ -83,30 +93,33 @@ class Attempt:
     ) -> AttemptResult:
         """`should_stop` is asked several times a second, and may raise."""
         config, layout, environment = self._config, self._config.layout, forwarded_environment()
+        if config.saves_in_emergency and layout.device == "cuda":
+            environment = NCCL_NEVER_ABORTS | environment
         with contextlib.ExitStack() as cleanup:
             relay = start_relay()
             cleanup.callback(ray.kill, relay)
-            server = start_batch_server(
-                stream,
-                config.cursor,
-                dp_size=layout.dp_size,
-                peers=layout.workers // layout.dp_size,
-                actors=layout.actors,
-                environment=environment,
-            )
-            cleanup.callback(stop_batch_server, server)
+            server = self._data.serve(stream, config, environment)
             args = WorkerArgs(ray.put(config), relay, server, environment, str(Path.cwd()))
             group = WorkerGroup(config, args, resources)
             group.start()
             lost = None
+
+            def poll(request: EmergencyRequest) -> None:
+                if not group.is_alive():
+                    raise NotSavedError("the other workers have ended too")
+                self._collect(relay, should_stop(), request)
+                time.sleep(_POLL_SECONDS / 4)
+
             try:
-                return self._watch(relay, server, group, should_stop)
+                result = self._watch(relay, server, group, should_stop)
+                return self.save_survivors(result, poll)
             except ray.exceptions.RayError as error:
                 lost = AttemptResult.of_lost_process(
                     "The relay to the workers was lost", str(error)
                 )
                 return lost
             finally:
+                relay.release_workers.remote()
                 is_last = lost is not None and lost.kind == "fatal"
                 group.stop(gently=len(self._exits) == layout.workers, is_last=is_last)
 
@@ -117,13 +130,12 @@ class Attempt:
         watchdog = Watchdog(seconds, time.monotonic(), lambda: data_idle_seconds(server))
         while True:
             stop, has_exited = should_stop(), not group.is_alive()
-            messages, heartbeats = ray.get(relay.collect.remote(stop), timeout=_RELAY_SECONDS)
-            for rank, message in messages:
-                self.handle(rank, message)
+            heartbeats = self._collect(relay, stop)
             if result := self.result():
                 return result
             if has_exited:
-                return self._cause_of_exit(group.error)
+                dead = getattr(group.error, "worker_failures", None) or ()
+                return self._cause_of_exit(str(group.error), dead)
             if stop and not self._has_restored:
                 return AttemptResult("interrupted")  # there is nothing to save yet
             working = {rank: beat for rank, beat in heartbeats.items() if rank not in self._exits}
@@ -134,6 +146,55 @@ class Attempt:
                 return AttemptResult("stall", text, ranks=blamed)
             time.sleep(_POLL_SECONDS)
 
+    def _collect(
+        self, relay: Any, stop: bool, request: EmergencyRequest | None = None
+    ) -> dict[int, Heartbeat]:
+        messages, heartbeats = ray.get(relay.collect.remote(stop, request), timeout=_RELAY_SECONDS)
+        for rank, message in messages:
+            self.handle(rank, message)
+        return heartbeats
+
+    def save_survivors(
+        self, result: AttemptResult, poll: Callable[[EmergencyRequest], object]
+    ) -> AttemptResult:
+        """After a worker's crash or stall, tries an emergency save. Returns the failure's cause."""
+        is_of_a_worker = result.kind in ("crash", "stall") and result.ranks
+        if not (self._config.saves_in_emergency and self._has_restored and is_of_a_worker):
+            return result
+        try:
+            text = self._save_survivors(poll, result.ranks if result.kind == "stall" else ())
+        except NotSavedError as error:
+            text = f"No emergency save, so the run goes back to its last checkpoint: {error}."
+        if text:
+            self._receive(event(self.step, "emergency", text))
+        return self._death if self._death and result.kind == "crash" else result
+
+    def _save_survivors(
+        self, poll: Callable[[EmergencyRequest], object], stuck: Collection[int]
+    ) -> str | None:
+        holders = self._emergency.ask(poll, stuck)
+        step = holders[min(holders)].step
+        if self._is_saved(step):
+            return None
+        saved, records = self._emergency.save(holders, poll)
+        if self._is_saved(step):  # its upload was in flight
+            return None
+        needed = max(held.needed_save for held in holders.values())
+        if needed < step and not self._is_saved(needed):
+            raise NotSavedError(f"the checkpoint of step {needed} was not whole, and is to be kept")
+        missing = [record for record in records if record["step"] > self._last_record]
+        if sum(record["kind"] == "step" for record in missing) < step - self._last_record:
+            raise NotSavedError(f"the metrics after step {self._last_record} were lost")
+        for record in missing or records[-1:]:  # the last is the cursor
+            self._receive(record)
+        self._receive(saved)
+        self.step = max(self.step, step)
+        return f"Emergency save of step {step}, by {self.describe(sorted(holders))}."
+
+    def _is_saved(self, step: float) -> bool:
+        """Whether every rank has saved this step or a later one."""
+        return all(self._saved.get(rank, 0) >= step for rank in range(self._config.layout.workers))
+
     def handle(self, rank: int, message: Message) -> None:
         match message:
             case WorkerStarted():
@@ -141,6 +202,7 @@ class Attempt:
                 self._check_placement()
             case WorkerExited():
                 self.step, self._exits[rank] = message.step, message.result
+                self._emergency.gone.add(rank)
             case WorkerFailed(result) if result.kind != "crash":
                 deadline = time.monotonic() + _LAST_SAVE_SECONDS
                 self._failure = _Failure(result, deadline, self._saved.get(rank, 0))
@@ -149,6 +211,11 @@ class Attempt:
                 result = replace(result, text=f"Rank {rank} failed: {result.text}", ranks=blamed)
                 deadline = time.monotonic() + _BETTER_CAUSE_SECONDS
                 self._failure = self._failure or _Failure(result, deadline)
+            case WorkerDied(details):
+                self._emergency.gone.add(rank)
+                self._death = self._death or self._cause_of_exit(details, [rank])
+            case StateHeld() | StateSaved() | StateRefused():
+                self._emergency.add(rank, message)
             case Pace():
                 self._note_pace(rank, message)
             case Restored():
@@ -159,6 +226,8 @@ class Attempt:
                 self._receive(message)
             case _:
                 self.step = max(self.step, message["step"])
+                if message["kind"] == "step":
+                    self._last_record = message["step"]
                 self._receive(message)
 
     def result(self) -> AttemptResult | None:
@@ -166,10 +235,11 @@ class Attempt:
         if len(self._exits) == self._config.layout.workers:
             return next((result for result in self._exits.values() if result.text), self._exits[0])
         if self._failure is None:
-            return None
+            return self._death
         result, deadline, step = self._failure
-        is_saved = all(self._saved.get(r, 0) >= step for r in range(self._config.layout.workers))
-        return result if is_saved or time.monotonic() >= deadline else None
+        if self._death:
+            return self._death if result.kind == "crash" else result
+        return result if self._is_saved(step) or time.monotonic() >= deadline else None
 
     def nodes_of(self, ranks: Iterable[int]) -> set[str]:
         return {self.workers[rank].node for rank in ranks if rank in self.workers}
@@ -203,16 +273,15 @@ class Attempt:
             )
             self._failure = _Failure(AttemptResult("fatal", text), time.monotonic())
 
-    def _cause_of_exit(self, error: BaseException | None) -> AttemptResult:
-        details = redact(str(error))
-        failures = getattr(error, "worker_failures", None)
+    def _cause_of_exit(self, details: str, dead: Collection[int]) -> AttemptResult:
+        details = redact(details)
         if "OutOfMemoryError" in details or "running low on memory" in details:
             return AttemptResult("fatal", out_of_memory("Ray killed it to save its node."), details)
         if not self.workers and import_failure(details):
-            failures = None  # no rank got as far as the code that could report it
-        if failures:
-            text = f"Rank {min(failures)} died or lost its node."
-            return AttemptResult("crash", text, details, (min(failures),))
+            dead = ()  # no rank got as far as the code that could report it
+        if dead:
+            text = f"Rank {min(dead)} died or lost its node."
+            return AttemptResult("crash", text, details, (min(dead),))
         if self._failure:
             return self._failure.result
         return AttemptResult.of_lost_process("The workers did not start", details)

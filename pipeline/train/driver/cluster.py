@@ -60,6 +60,8 @@ class Cluster:
         address = os.environ.get("RAY_ADDRESS", "local") or "local"
         self._may_use_gpus = recipe.cluster.may_use_gpus
         self._gpus_checked: set[str] = set()
+        self.kept_cpus: dict[str, int] = {}
+        """By node: CPUs that count as free, since the run holds them and will use them again."""
         self._limits: dict[str, float] = {}
         self._own_setup: GpuSetup | None = None
         if self._disconnects and address == "local":
@@ -168,8 +170,12 @@ class Cluster:
         return found
 
     def _free_by_node(self) -> dict[str, dict[str, float]]:
-        free = ray_core.free_resources_by_node()
-        return {node["NodeID"]: free.get(node["NodeID"], {}) for node in self.nodes()}
+        free, by_node = ray_core.free_resources_by_node(), {}
+        for node in self.nodes():
+            own, kept = free.get(node["NodeID"], {}), self.kept_cpus.get(node["NodeID"], 0)
+            cpus = min(own.get("CPU", 0) + kept, node["Resources"].get("CPU", 0))
+            by_node[node["NodeID"]] = own | {"CPU": cpus}
+        return by_node
 
     def _run_on(
         self, nodes: list[dict[str, Any]], function: Callable[[], T]

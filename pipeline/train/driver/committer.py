@@ -40,6 +40,8 @@ class CheckpointCommitter:
 
     def add(self, saved: FilesSaved) -> tuple[Manifest, float] | None:
         """With the last rank's files: the manifest, and the longest that a rank was held up."""
+        if saved.is_whole and saved.manifest:
+            return saved.manifest, saved.stall_seconds
         self._incomplete.setdefault(saved.step, []).append(saved)
         if len(self._incomplete[saved.step]) < self._workers:
             return None

@@ -39,6 +39,8 @@ class ElasticScheduler:
         self._avoided: tuple[str, ...] = ()
         self.strikes = NodeStrikes()
         """The supervisor adds to these."""
+        self.kept_cpus: dict[str, int] = {}
+        """By node, those of the data actors that the next attempt will keep."""
         self.resize_reason: str | None = None
         """Why the workers should save and be started anew."""
 
@@ -53,6 +55,13 @@ class ElasticScheduler:
 
     def wait_for_resources(self, should_stop: Callable[[], bool]) -> Layout | None:
         """None if told to stop first."""
+        self._cluster.kept_cpus = self.kept_cpus
+        try:
+            return self._wait_for_resources(should_stop)
+        finally:
+            self._cluster.kept_cpus = {}
+
+    def _wait_for_resources(self, should_stop: Callable[[], bool]) -> Layout | None:
         self.resize_reason, self._spare_since, began = None, 0.0, time.monotonic()
         self._ask_autoscaler()
         has_said = False

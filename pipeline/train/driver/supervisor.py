@@ -19,6 +19,7 @@ from headrace.pipeline.store.status import progress_of
 from headrace.pipeline.tracking.progress import ProgressDisplay
 from headrace.pipeline.train.attempt_config import AttemptConfig, FailureHistory
 from headrace.pipeline.train.driver.attempt import Attempt
+from headrace.pipeline.train.driver.data_pipeline import DataPipeline
 from headrace.pipeline.train.driver.elastic import ElasticScheduler
 from headrace.pipeline.train.driver.lease_renewer import LeaseRenewer
 from headrace.pipeline.train.driver.node_health import NodeStrikes
@@ -51,6 +52,7 @@ class Supervisor:
         self._notifier = notifier or Notifier(self._recipe, self._run.url)
         renewer.lease.bind(prepared.info.id)
         self._damaged: dict[int, str] = {}
+        self._data = DataPipeline(display.log)
         self._failures = 0
         self._bad_read_backs = 0  # apart, since each comes with a save, which resets `_failures`
         self._strikes = scheduler.strikes = NodeStrikes()
@@ -78,13 +80,18 @@ class Supervisor:
         return state
 
     def _run_attempts(self) -> str:
+        with contextlib.closing(self._data):
+            return self._attempt_until_done()
+
+    def _attempt_until_done(self) -> str:
         for number in itertools.count(1):
             skipped = self._retry(lambda: current_skips(self._run, self._recipe))
             checkpoint = self._find_checkpoint(skipped)
+            self._scheduler.kept_cpus = self._data.check()
             layout = self._scheduler.wait_for_resources(self._renewer.should_stop)
             if layout is None:
                 break
-            config = self._attempt_config(number, layout, skipped, checkpoint)
+            config = self._attempt_config(number, self._data.fit(layout), skipped, checkpoint)
             result, step = self._run_attempt(config, checkpoint)
             self._notifier.step = step
             if result.kind == "finished":
@@ -178,7 +185,7 @@ class Supervisor:
             nodes = {worker.node for worker in attempt.workers.values()}
             return self._renewer.should_stop() or self._scheduler.wants_resize(config.layout, nodes)
 
-        attempt = self.new_attempt(config, receive)
+        attempt = self.new_attempt(config, receive, self._data)
         attempt.on_lag = self._strikes.add
         inputs, skipped = self._prepared.inputs, config.skipped_batches
         stream = StreamSpec(self._recipe, inputs, config.tokenizer, skipped)
@@ -191,6 +198,8 @@ class Supervisor:
                 result, text=f"{result.text} Weights differ at {attempt.describe(result.ranks)}."
             )
         if result.kind in RETRIED:
+            if not result.ranks:  # no worker is to blame, so the data pipeline may be
+                self._data.close()
             self._strikes.add(attempt.nodes_of(result.ranks))
             self._record(event(attempt.step, result.kind, result.text))
         elif result.kind == "interrupted" and self._scheduler.resize_reason:

@@ -8,6 +8,7 @@ import time
 import uuid
 from typing import Any
 
+import ray
 from ray.util.placement_group import get_placement_group, remove_placement_group
 
 from headrace.pipeline.train.attempt_config import AttemptConfig
@@ -17,6 +18,7 @@ from headrace.pipeline.train.worker.entry import WorkerArgs, run_worker, set_up_
 
 _EXIT_SECONDS = 5.0
 _KILL_SECONDS = 45.0
+_HOLD_SECONDS = 600.0
 
 
 class WorkerGroup(threading.Thread):
@@ -62,11 +64,21 @@ class WorkerGroup(threading.Thread):
         def train_on_worker() -> None:
             run_worker(args)
 
+        def hold_survivors(dead: list[int], details: str) -> None:
+            deadline = time.monotonic() + _HOLD_SECONDS
+            with contextlib.suppress(ray.exceptions.RayError):  # the driver has gone
+                while time.monotonic() < deadline:
+                    if ray.get(args.relay.report_deaths.remote(dead, details), timeout=30):
+                        return
+                    dead = []
+                    time.sleep(0.1)
+
         gpu, timeout = layout.device == "cuda", self._config.collective_timeout.total_seconds()
         return LeanTrainer(
             train_on_worker,
             set_up=lambda: set_up_process(args.environment),
             group_name=self._group_name,
+            on_death=hold_survivors if self._config.saves_in_emergency else None,
             torch_config=TorchConfig(backend="nccl" if gpu else "gloo", timeout_s=int(timeout)),
             scaling_config=self._resources.scaling_config(layout.workers),
             run_config=RunConfig(

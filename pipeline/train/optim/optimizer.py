@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.pipeline.config.optim import OptimConfig
 from headrace.pipeline.store.fragments import Span
-from headrace.pipeline.store.trainer_state import OptimizerState
+from headrace.pipeline.store.trainer_state import OptimizerState, Scalar
 from headrace.pipeline.train.mesh import ParallelMesh
 from headrace.pipeline.train.optim.muon import Muon
 from headrace.pipeline.train.optim.rules import AdamW, Gradients, Shard, UpdateRule
@@ -32,6 +32,8 @@ class Update:
     """Drop the gradients and change nothing."""
     observers: Sequence[GradientObserver] = ()
     """Are shown slices of each parameter's gradient, unscaled and not yet clipped."""
+    on_apply: Callable[[], None] = lambda: None
+    """Is called once the gradients are summed, before anything is changed."""
 
 
 class Segment(NamedTuple):
@@ -118,6 +120,7 @@ class ShardedOptimizer:
 
         As in PyTorch, an `unused` parameter, which no rank's loss depended on, is left alone.
         """
+        update.on_apply()
         names = [n for i in gradients for n in self.partitions[i].names if n not in unused]
         local = [
             (self.shards[segment.name], segment.of(flat))
@@ -160,14 +163,17 @@ class ShardedOptimizer:
         mine = {name: n for rule in self._rules.values() for name, n in rule.scalars().items()}
         gathered = self._mesh.gather_unless_equal(mine)
         scalars = {name: numbers for part in gathered for name, numbers in part.items()}
+        return lambda: self._state_of(counts, scalars)
 
-        def state_dict() -> OptimizerState:
-            *own, updates = counts.tolist()
-            missed = {name: updates - n for name, n in zip(self._table, own, strict=True)}
-            missed = {name: count for name, count in missed.items() if count}
-            return {"updates": updates, "missed": missed, "scalars": scalars}
+    def state_dict(self) -> OptimizerState:
+        """With no collective, and so only for the built-in rules, which have no scalars."""
+        return self._state_of(self._counts, {})
 
-        return state_dict
+    def _state_of(self, counts: Tensor, scalars: dict[str, dict[str, Scalar]]) -> OptimizerState:
+        *own, updates = counts.tolist()
+        missed = {name: updates - n for name, n in zip(self._table, own, strict=True)}
+        missed = {name: count for name, count in missed.items() if count}
+        return {"updates": updates, "missed": missed, "scalars": scalars}
 
     def load_state_dict(self, state: OptimizerState) -> None:
         # A frozen parameter has no state, so it starts afresh if a branch unfreezes it.

@@ -11,12 +11,16 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.worker_group import worker_group
 
+OnDeath = Callable[[list[int], str], None]
+
 
 class _WorkerSetup(WorkerGroupCallback):
     """Runs in Ray Train's controller, which is a process of its own for each `fit`."""
 
-    def __init__(self, set_up: Callable[[], None], group_name: str) -> None:
-        self._set_up, self._group_name = set_up, group_name
+    def __init__(
+        self, set_up: Callable[[], None], group_name: str, on_death: OnDeath | None
+    ) -> None:
+        self._set_up, self._group_name, self._on_death = set_up, group_name, on_death
 
     def before_worker_group_start(self, context: Any) -> None:
         # Ray Train gives its placement group no name, so it could not be told from any other.
@@ -26,6 +30,10 @@ class _WorkerSetup(WorkerGroupCallback):
         ray.get([worker.execute_async(self._set_up) for worker in workers])
         return {"dataset_shard_provider": [None] * len(workers)}  # `DatasetsCallback` gave this
 
+    def after_worker_group_poll_status(self, status: Any) -> None:
+        if self._on_death and status.errors:
+            self._on_death(sorted(status.errors), str(status.get_worker_group_error()))
+
 
 class LeanTrainer(TorchTrainer):
     """Leaves out two helper processes, which each add seconds to a restart.
@@ -34,10 +42,18 @@ class LeanTrainer(TorchTrainer):
     """
 
     def __init__(
-        self, *arguments: Any, set_up: Callable[[], None], group_name: str, **options: Any
+        self,
+        *arguments: Any,
+        set_up: Callable[[], None],
+        group_name: str,
+        on_death: OnDeath | None = None,
+        **options: Any,
     ) -> None:
-        """`set_up` runs on each worker before its process group is made. Ray has no such hook."""
-        self._setup = _WorkerSetup(set_up, group_name)
+        """`set_up` runs on each worker before its process group is made. Ray has no such hook.
+
+        `on_death` gets the dead ranks and Ray's words. The others are killed once it returns.
+        """
+        self._setup = _WorkerSetup(set_up, group_name, on_death)
         super().__init__(*arguments, **options)
 
     def _create_default_callbacks(self) -> list[Any]:

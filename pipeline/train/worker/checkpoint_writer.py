@@ -1,7 +1,7 @@
 """Saves this rank's part of each checkpoint in the background. The driver commits the whole."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,7 @@ from headrace.pipeline.train.worker.channel import DriverChannel
 # An upload younger than this is waited for, so that quick steps still save where the recipe says.
 _UPLOAD_GRACE_SECONDS = 5.0
 _PARALLEL_UPLOADS = 4
+_EMERGENCY = "emergency-"  # the same step may have the files of a save that failed
 
 
 class CheckpointWriter:
@@ -62,7 +63,7 @@ class CheckpointWriter:
         began, engine = time.perf_counter(), self._engine
         self.wait()
         self._channel.enter_stage("save")
-        self._start_copies()
+        self._start_copies(self._parts(), self._files)
         optimizer_state, snapshot = engine.optimizer.snapshot(), own.snapshot()
         if engine.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
@@ -75,6 +76,21 @@ class CheckpointWriter:
         self._last_save = self._last_write = time.monotonic()
         self._upload = self._uploader.submit(self._send, saved, content if needs_file else None)
         return saved.stall_seconds
+
+    def copy_alone(self, parts: list[Part]) -> list[FragmentFile]:
+        """For an emergency save. Into new memory, since an upload may still be reading the old."""
+        files = allocate_files(part.span for part in parts)
+        self._start_copies(parts, files)
+        if self._engine.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return files
+
+    def write_alone(
+        self, step: int, files: list[FragmentFile], rank_state: bytes | None
+    ) -> tuple[list[FileEntry], list[RankStateEntry]]:
+        """`rank_state` is stored as the first rank's, which every rank then gets."""
+        wait([self._upload])  # so that the driver first learns whether that save is whole
+        return self._write_files(step, files, rank_state, 0, _EMERGENCY)
 
     def _is_uploaded(self, seconds: float) -> bool:
         if self._upload.done() or wait([self._upload], seconds).done:
@@ -100,9 +116,9 @@ class CheckpointWriter:
         for span, values in self._engine.own_tensors():
             yield from parts_of(self._engine.table[span.name], span, values)
 
-    def _start_copies(self) -> None:
-        views = (view for file in self._files for view in file.views)  # in the order of the parts
-        for part in self._parts():
+    def _start_copies(self, parts: Iterable[Part], files: list[FragmentFile]) -> None:
+        views = (view for file in files for view in file.views)  # in the order of the parts
+        for part in parts:
             values = part.to_save(self._engine.mesh.groups.tensor, self._engine.device)
             while len(values):
                 view = torch.from_numpy(next(views))
@@ -110,29 +126,34 @@ class CheckpointWriter:
                 values = values[len(view) :]
 
     def _send(self, saved: FilesSaved, rank_state: bytes | None) -> None:
-        step = saved.step
+        rank = self._engine.mesh.rank
         try:
-            for file in self._files:
-                if chunk := file.first_not_finite():
-                    raise RunError(
-                        f"{chunk.name} ({chunk.slot}) is not finite at step {step}, so it was not "
-                        "saved. Branch from the last checkpoint with a lower optim.lr."
-                    )
-            with ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
-                numbered = enumerate(self._files)
-                files = list(pool.map(lambda each: self._write_fragments(step, *each), numbered))
-            rank_states = [self._write_rank_state(step, rank_state)] if rank_state else []
+            files, rank_states = self._write_files(saved.step, self._files, rank_state, rank)
         except Exception as error:
             self._channel.fail(error)
             raise
         self._channel.send(replace(saved, files=files, rank_states=rank_states))
 
-    def _write_fragments(self, step: int, index: int, file: FragmentFile) -> FileEntry:
-        return file.manifest_entry(self._write(step, f"{index:03d}", file.content))
+    def _write_files(
+        self, step: int, files: list[FragmentFile], state: bytes | None, rank: int, prefix: str = ""
+    ) -> tuple[list[FileEntry], list[RankStateEntry]]:
+        def write(index: int, file: FragmentFile) -> FileEntry:
+            return file.manifest_entry(self._write(step, f"{prefix}{index:03d}", file.content))
 
-    def _write_rank_state(self, step: int, content: bytes) -> RankStateEntry:
-        name, rank = self._write(step, "state", content), self._engine.mesh.rank
-        return {"rank": rank, "name": name, "size": len(content), "checksum": checksum(content)}
+        for file in files:
+            if chunk := file.first_not_finite():
+                raise RunError(
+                    f"{chunk.name} ({chunk.slot}) is not finite at step {step}, so it was not "
+                    "saved. Branch from the last checkpoint with a lower optim.lr."
+                )
+        with ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
+            entries = list(pool.map(write, range(len(files)), files))
+        if not state:
+            return entries, []
+        name = self._write(step, f"{prefix}state", state)
+        return entries, [
+            {"rank": rank, "name": name, "size": len(state), "checksum": checksum(state)}
+        ]
 
     def _write(self, step: int, part: str, content: Data) -> str:
         name = file_name(self._attempt, self._engine.mesh.rank, part)

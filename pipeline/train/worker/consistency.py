@@ -25,15 +25,19 @@ def check_weights_agree(engine: Engine, step: int) -> None:
         return
     sums: dict[Part, list[Tensor]] = defaultdict(list)
     for part, values in _copies(engine):
-        # Integers that wrap round add up alike in any order, and need no copy.
-        bits = values.detach().view(_INTEGERS[values.element_size()])
-        sums[part].append(bits.sum(dtype=bits.dtype).long())
+        sums[part].append(sum_of_bits(values).long())
     digests = {
         part: xxhash.xxh3_64_intdigest(torch.stack(own).cpu().numpy().tobytes())
         for part, own in sums.items()
     }
     if ranks := odd_ones_out(engine.mesh.gather_unless_equal(digests)):
         raise WeightsDifferError(step, ranks)
+
+
+def sum_of_bits(values: Tensor) -> Tensor:
+    """A checksum. Integers that wrap round add up alike in any order, and need no copy."""
+    bits = values.detach().view(_INTEGERS[values.element_size()])
+    return bits.sum(dtype=bits.dtype)
 
 
 def odd_ones_out(by_rank: Sequence[Mapping[Part, int]]) -> list[int]:

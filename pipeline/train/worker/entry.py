@@ -25,6 +25,7 @@ from headrace.pipeline.train.worker.cpu_threads import stop_spinning_when_crowde
 
 _HEARTBEAT_SECONDS = 0.2
 _STACK_AFTER_SECONDS = 1.0
+_LINGER_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ def run_worker(args: WorkerArgs) -> None:
         _train(args, channel)
     except Exception as error:
         channel.fail(error)
+        if channel.on_request:  # the driver may ask for an emergency save, and then ends the worker
+            sender.is_urgent = True
+            time.sleep(_LINGER_SECONDS)
     sender.finish()
 
 
@@ -116,6 +120,7 @@ class _MessageSender(threading.Thread):
         self._channel, self._relay, self._rank = channel, relay, rank
         self._loop_thread, self._done = threading.get_ident(), threading.Event()
         self._ticks, self._ticked = 0, time.monotonic()
+        self.is_urgent = False
         node = ray.get_runtime_context().get_node_id()
         channel.send(WorkerStarted(node, socket.gethostname(), os.getpid()))
 
@@ -124,7 +129,7 @@ class _MessageSender(threading.Thread):
             while not self._done.is_set():
                 self._exchange()
                 # If the first rank learns that it should stop, all do. The others can ask rarely.
-                is_idle = self._rank and not self._channel.outbox
+                is_idle = self._rank and not (self._channel.outbox or self.is_urgent)
                 self._done.wait(_HEARTBEAT_SECONDS * (5 if is_idle else 1))
             self._exchange()
         except Exception:
@@ -144,4 +149,6 @@ class _MessageSender(threading.Thread):
             stack = "".join(traceback.format_stack(frame, limit=12))
         heartbeat = Heartbeat(channel.stage, channel.ticks, stack)
         reply = self._relay.exchange.remote(self._rank, heartbeat, channel.drain())
-        channel.stop_requested = ray.get(reply)
+        channel.stop_requested, request = ray.get(reply)
+        self.is_urgent |= request is not None
+        channel.receive(request)

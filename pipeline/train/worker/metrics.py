@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -22,6 +23,7 @@ from headrace.pipeline.store.records import (
     StepRecord,
     event,
 )
+from headrace.pipeline.store.trainer_state import SkippedUpdatesState
 from headrace.pipeline.train.attempt_config import AttemptConfig
 from headrace.pipeline.train.engines.base import Engine, StepLosses
 from headrace.pipeline.train.engines.timing import DeviceTime
@@ -32,6 +34,9 @@ from headrace.pipeline.train.worker.loss_scaler import LossScaler
 from headrace.pipeline.train.worker.spikes import SkippedUpdates
 
 _CURSOR_EVERY = 100  # steps; `inspect` replays at most this many
+_RECENT_RECORDS = 1000  # far more than the first rank can have unsent
+
+History = Callable[[], tuple[list[JournalRecord], SkippedUpdatesState]]
 
 
 @dataclass
@@ -50,6 +55,8 @@ class _PendingStep:
     added: dict[str, object] = field(default_factory=dict)
     """Fields from callbacks."""
     record: StepRecord | None = None
+    skipped_updates: SkippedUpdatesState | None = None
+    """The counts with this step, once it has been read in full."""
 
 
 class MetricsRecorder:
@@ -71,6 +78,8 @@ class MetricsRecorder:
         self.flops_per_token = engine.model.flops_per_token(self._seq_len)
         self._seconds_a_token = self.flops_per_token / peak if peak else None
         self._expert_load = ExpertLoad(config.recipe.total_steps)
+        self._recent: deque[JournalRecord] = deque(maxlen=_RECENT_RECORDS)
+        self._reading = threading.Lock()
         self.tokens, self.flops = 0, 0.0
         self.restart_clock()
 
@@ -125,6 +134,29 @@ class MetricsRecorder:
         step = self._pending[-1]
         return cast(StepRecord, {**(step.record or {}), **step.added})
 
+    def history(self) -> History:
+        """Call it before `flush`. Its result gives the records and the counts up to the latest
+        step, to any thread, once the device has finished that step."""
+        step = self._pending[-1]
+
+        def up_to_step() -> tuple[list[JournalRecord], SkippedUpdatesState]:
+            self._read(step)
+            assert step.record and step.skipped_updates
+            batch, own = step.batch, cast(StepRecord, {**step.record, **step.added})
+            earlier = [
+                record
+                for record in list(self._recent)
+                if record["step"] < batch.step
+                or (record["step"] == batch.step and record["kind"] not in ("step", "cursor"))
+            ]
+            return [
+                *earlier,
+                own,
+                _cursor_record(batch.cursor, batch.sources),
+            ], step.skipped_updates
+
+        return up_to_step
+
     def flush(self, wait: bool) -> None:
         """Reports the steps that the device has finished, or with `wait` all of them.
 
@@ -136,22 +168,25 @@ class MetricsRecorder:
             self._report_step(pending.popleft())
 
     def report(self, record: JournalRecord) -> None:
+        self._recent.append(record)
         if self._reports:
             self._channel.send(record)
 
     def report_cursor(self, cursor: CursorState, sources: list[SourceStats]) -> None:
-        step, now = cursor["step"], time.time()
-        self.report(
-            CursorRecord(kind="cursor", step=step, time=now, cursor=cursor, sources=sources)
-        )
+        self.report(_cursor_record(cursor, sources))
 
     def _read_all(self) -> None:
         for step in list(self._pending):
             self._read(step)
 
     def _read(self, step: _PendingStep) -> None:
-        if step.record:
-            return
+        if step.skipped_updates is None:
+            with self._reading:  # an emergency save reads from a thread of its own
+                if not step.record:
+                    self._make_record(step)
+                    step.skipped_updates = self._skipped.state_dict()
+
+    def _make_record(self, step: _PendingStep) -> None:
         seconds, self._clock = step.finished.seconds_since(self._clock), step.finished
         batch, (norm, loss, *extras) = step.batch, step.values.tolist()
         overflowed = not math.isfinite(norm)
@@ -203,3 +238,8 @@ class MetricsRecorder:
             self.report(cast(StepRecord, {**step.record, **step.added}))
             if step.batch.step % _CURSOR_EVERY == 0:
                 self.report_cursor(step.batch.cursor, step.batch.sources)
+
+
+def _cursor_record(cursor: CursorState, sources: list[SourceStats]) -> CursorRecord:
+    step, now = cursor["step"], time.time()
+    return CursorRecord(kind="cursor", step=step, time=now, cursor=cursor, sources=sources)

@@ -40,9 +40,15 @@ class SaveSchedule:
         is_best = config.keep_best and self._improves(eval_loss)
         return self._is_due or self.is_milestone_due or is_overdue or is_best
 
+    def is_needed(self, eval_loss: float | None) -> bool:
+        """Whether a save now would be one that is kept for its own sake."""
+        return self.is_milestone_due or (self._config.keep_best and self._improves(eval_loss))
+
+    def best_with(self, eval_loss: float | None) -> float | None:
+        return eval_loss if self._improves(eval_loss) else self.best_eval_loss
+
     def mark_saved(self, eval_loss: float | None) -> None:
-        if self._improves(eval_loss):
-            self.best_eval_loss = eval_loss
+        self.best_eval_loss = self.best_with(eval_loss)
         self._is_due, self.is_milestone_due, self._last_save = False, False, time.monotonic()
 
     def _interval(self) -> float:

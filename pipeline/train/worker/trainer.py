@@ -1,6 +1,6 @@
 """The training loop. Every rank runs it, and they all take the same branches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from headrace.pipeline.data.rows import Batch
 from headrace.pipeline.data.state import CursorState, SourceStats
 from headrace.pipeline.loading.rank_state import RankState
 from headrace.pipeline.store.checkpoints import Manifest
-from headrace.pipeline.store.records import event
-from headrace.pipeline.store.trainer_state import OptimizerState, TrainerState
+from headrace.pipeline.store.records import JournalRecord, event
+from headrace.pipeline.store.trainer_state import OptimizerState, SkippedUpdatesState, TrainerState
 from headrace.pipeline.train.attempt_config import AttemptConfig
 from headrace.pipeline.train.engines.base import Engine
 from headrace.pipeline.train.messages import (
@@ -28,8 +28,9 @@ from headrace.pipeline.train.worker.callbacks.runner import CallbackRunner
 from headrace.pipeline.train.worker.channel import DriverChannel
 from headrace.pipeline.train.worker.checkpoint_writer import CheckpointWriter
 from headrace.pipeline.train.worker.consistency import check_weights_agree
+from headrace.pipeline.train.worker.emergency_writer import EmergencyWriter
 from headrace.pipeline.train.worker.loss_scaler import LossScaler
-from headrace.pipeline.train.worker.metrics import MetricsRecorder
+from headrace.pipeline.train.worker.metrics import History, MetricsRecorder
 from headrace.pipeline.train.worker.micro_batch import choose_micro_batch
 from headrace.pipeline.train.worker.prefetch import Prefetcher, PreparedBatch
 from headrace.pipeline.train.worker.restore import restore
@@ -67,6 +68,10 @@ class Trainer:
         self.schedule = SaveSchedule(recipe.checkpoint, config.failure_history)
         self.writer = CheckpointWriter(engine, config, channel)
         self.callbacks = CallbackRunner(engine, config, self.recorder, channel, micro_batch)
+        self.emergency, self._needed_save = None, 0
+        if config.saves_in_emergency:
+            stateful = self.callbacks.stateful()
+            self.emergency = EmergencyWriter(engine, self.writer, channel, stateful)
         if restored:
             self.load_state_dict(restored.trainer)
             self.callbacks.load_state_dict(restored.callbacks)
@@ -112,9 +117,12 @@ class Trainer:
             leaves, saves, is_stopped = self.agree(
                 leave=not upcoming or self.channel.stop_requested
             )
+            history = self.recorder.history()
             # Loss scaling and the spike guard need each step's outcome before the next step.
             self.recorder.flush(wait=saves or self.scaler.enabled or bool(self.recipe.guard.spike))
             self.check_health(batch.step, saves)
+            if self.emergency and not leaves:
+                self.mark_step_end(batch.cursor, history, saves)
             if saves:
                 self.save(batch.cursor, batch.sources)
             callbacks.call("between_steps")
@@ -141,7 +149,8 @@ class Trainer:
         if is_spike and recipe.guard.spike == "rollback":
             return False
         lr = self.config.lr_at(batch.step)
-        norm = engine.step(Update(lr, scale, is_spike, self.callbacks.observers))
+        on_apply = self.emergency.mark_update if self.emergency else lambda: None
+        norm = engine.step(Update(lr, scale, is_spike, self.callbacks.observers, on_apply))
         self.recorder.add_step(batch, losses, norm, is_spike, lr, self.prefetcher.wait_seconds)
         return True
 
@@ -182,45 +191,63 @@ class Trainer:
                 check_weights_agree(self.engine, step)
 
     def save(self, cursor: CursorState, sources: list[SourceStats]) -> None:
-        step, eval_loss = self.callbacks.step, self.callbacks.evaluator.loss
-        buffers, is_milestone = (
-            persistent_buffers(self.engine.model),
-            self.schedule.is_milestone_due,
-        )
-        self.schedule.mark_saved(eval_loss)
+        describe = self.describe(cursor)
+        self.schedule.mark_saved(self.callbacks.evaluator.loss)
+        self.recorder.report_cursor(cursor, sources)
+        with self.recorder.clock_stopped():
+            own = RankState(persistent_buffers(self.engine.model), self.callbacks.state_dict())
+            manifest = partial(describe, skipped_updates=self.skipped.state_dict())
+            self.schedule.save_seconds = self.writer.save(self.callbacks.step, own, manifest)
 
-        def describe(optimizer: OptimizerState) -> Manifest:
-            shapes = {name: list(info.shape) for name, info in self.engine.table.items()}
+    def mark_step_end(self, cursor: CursorState, history: History, saves: bool) -> None:
+        """From here to the next update, surviving ranks can save this step if one fails."""
+        callbacks, describe = self.callbacks, self.describe(cursor)
+        if saves and (
+            callbacks.save_requested or self.schedule.is_needed(callbacks.evaluator.loss)
+        ):
+            self._needed_save = callbacks.step
+
+        def with_records(optimizer: OptimizerState) -> tuple[Manifest, list[JournalRecord]]:
+            records, skipped_updates = history()
+            return describe(optimizer, skipped_updates), records
+
+        assert self.emergency
+        self.emergency.mark_step_end(callbacks.step, with_records, self._needed_save)
+
+    def describe(self, cursor: CursorState) -> Callable[..., Manifest]:
+        """Notes the loop's state now. The result adds what has to wait for the device."""
+        config, step, is_final = self.config, self.callbacks.step, self.callbacks.is_last_step
+        eval_loss, is_milestone = self.callbacks.evaluator.loss, self.schedule.is_milestone_due
+        tokens, flops = self.recorder.tokens, self.recorder.flops
+        best = self.schedule.best_with(eval_loss)
+        scaler, spikes = self.scaler.state_dict(), self.spikes.state_dict()
+
+        def manifest(optimizer: OptimizerState, skipped_updates: SkippedUpdatesState) -> Manifest:
+            tensors = self.engine.table | persistent_buffers(self.engine.model)
             return Manifest(
                 step=step,
-                attempt=self.config.attempt_id,
-                model=self.config.spec.model_dump(mode="json"),
-                shapes=shapes | {name: list(buffer.shape) for name, buffer in buffers.items()},
-                state=self.state_dict(cursor, optimizer),
+                attempt=config.attempt_id,
+                model=config.spec.model_dump(mode="json"),
+                shapes={name: list(tensor.shape) for name, tensor in tensors.items()},
+                state={
+                    "cursor": cursor,
+                    "tokens": tokens,
+                    "flops": flops,
+                    "skipped_batches": skips_up_to(cursor["step"], config.skipped_batches),
+                    "best_eval_loss": best,
+                    "eval_rows": config.eval_rows,
+                    "optimizer": optimizer,
+                    "loss_scaler": scaler,
+                    "spike_detector": spikes,
+                    "skipped_updates": skipped_updates,
+                },
                 workers=self.mesh.world_size,
                 eval_loss=eval_loss,
                 milestone=is_milestone,
-                final=self.callbacks.is_last_step,
+                final=is_final,
             )
 
-        self.recorder.report_cursor(cursor, sources)
-        with self.recorder.clock_stopped():
-            own = RankState(buffers, self.callbacks.state_dict())
-            self.schedule.save_seconds = self.writer.save(step, own, describe)
-
-    def state_dict(self, cursor: CursorState, optimizer: OptimizerState) -> TrainerState:
-        return {
-            "cursor": cursor,
-            "tokens": self.recorder.tokens,
-            "flops": self.recorder.flops,
-            "skipped_batches": skips_up_to(cursor["step"], self.config.skipped_batches),
-            "best_eval_loss": self.schedule.best_eval_loss,
-            "eval_rows": self.config.eval_rows,
-            "optimizer": optimizer,
-            "loss_scaler": self.scaler.state_dict(),
-            "spike_detector": self.spikes.state_dict(),
-            "skipped_updates": self.skipped.state_dict(),
-        }
+        return manifest
 
     def load_state_dict(self, state: TrainerState) -> None:
         self.recorder.tokens = state["tokens"]

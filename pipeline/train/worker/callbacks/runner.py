@@ -77,6 +77,11 @@ class CallbackRunner(CallbackContext):
         """Forgets what applied to one step only."""
         self.logged, self.observers, self.save_requested = {}, [], False
 
+    def stateful(self) -> list[str]:
+        """Those that may have state to save, now or later."""
+        own = self._own.items()
+        return [key for key, each in own if type(each).state_dict is not Callback.state_dict]
+
     def state_dict(self) -> dict[str, dict[str, Any]]:
         return {key: state for key, each in self._own.items() if (state := each.state_dict())}
 
