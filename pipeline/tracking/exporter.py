@@ -63,6 +63,7 @@ class MlflowExporter:
         self._start_from_bookmark()
         self._launches = Launches(run.storage)
         self._origin_link: tuple[str, str] | None = None
+        self._described_headline: str | None = None
         self._uploaded: set[str] = set()
         self._last_report_time = -math.inf
         self._log_parameters(mlflow_run)
@@ -113,8 +114,11 @@ class MlflowExporter:
         )
         is_due = time.monotonic() - self._last_report_time > _REPORT_INTERVAL_SECONDS
         if not is_due and state == "running":
+            if timeline.headline != self._described_headline:
+                self._describe(timeline)
             return []
         self._save_bookmark()
+        self._origin_link = self._origin_link or self._find_origin()
         self._describe(timeline)
         # A report with no steps in it is replaced at the next sync.
         self._last_report_time = time.monotonic() if self._summary.last_step else -math.inf
@@ -230,11 +234,11 @@ class MlflowExporter:
     def _describe(self, timeline: Timeline) -> None:
         tags = self.client.get_run(self.run_id).data.tags  # someone may have added notes
         report = overview.run_path(self.experiment_id, self.run_id, f"artifacts/{REPORT}")
-        self._origin_link = self._origin_link or self._find_origin()
         links = [("Report and timeline", report), *filter(None, [self._origin_link])]
         before = tags.get(overview.NOTE_TAG)
         if (note := overview.description(timeline, links, before)) and note != before:
             self.client.set_tag(self.run_id, overview.NOTE_TAG, note)
+        self._described_headline = timeline.headline
 
     def _find_origin(self) -> tuple[str, str] | None:
         """A link to the run that this one was branched or started from."""

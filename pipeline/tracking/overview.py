@@ -16,11 +16,11 @@ VIEW_TAG = "mlflow.sharedViewState.headrace"
 
 # By column, its width. Together they fit a window of 1,280 pixels.
 _COLUMNS = {
-    "metrics.`eval/loss`": 90,
-    f"tags.`{PROGRESS_TAG}`": 140,
-    f"tags.`{STATUS_TAG}`": 220,
-    "attributes.`Models`": 150,
-    "metrics.`train/loss`": 90,
+    "metrics.`eval/loss`": 85,
+    "metrics.`train/loss`": 85,
+    f"tags.`{PROGRESS_TAG}`": 135,
+    f"tags.`{STATUS_TAG}`": 190,
+    "attributes.`Models`": 115,
 }
 VIEW = json.dumps(
     {"selectedColumns": list(_COLUMNS), "columnOrder": list(_COLUMNS), "columnWidths": _COLUMNS}
@@ -45,9 +45,11 @@ def list_path(experiment: str, with_saved_view: bool = False) -> str:
 
 
 def overview_tags(timeline: Timeline) -> dict[str, str]:
+    # An error about a file starts with its folders, which would fill the column.
+    status = re.sub(r"^Failed: (?:\w+:/)?/\S*/", "Failed: ", timeline.status.partition("\n")[0])
     return {
         PROGRESS_TAG: f"{timeline.step:,} / {timeline.total_steps:,}",
-        STATUS_TAG: timeline.status.partition("\n")[0][:_LONGEST_TEXT],
+        STATUS_TAG: status[:_LONGEST_TEXT],
     }
 
 

@@ -25,6 +25,7 @@ table {border-collapse: collapse; overflow-wrap: normal} th {color: #5f7281; fon
 th, td {text-align: left; vertical-align: top; padding: 4px 14px 4px 0; white-space: pre-wrap;
   border-bottom: 1px solid #e8ecf0}
 .mixture td:first-child, .timeline td:last-child, .samples td:last-child {overflow-wrap: anywhere}
+.timeline td:first-child {white-space: nowrap}
 .samples td:last-child {font: 12px/1.5 ui-monospace, monospace}
 .pair {display: flex; flex-wrap: wrap; column-gap: 48px}
 .chart {max-width: 900px; height: 240px; padding: 10px 30px 40px 46px}

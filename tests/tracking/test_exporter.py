@@ -158,3 +158,24 @@ def test_a_store_with_a_password_is_never_swapped_for_a_local_one(stored, monkey
         stored_uri(stored.run)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://me:secret@host")
     assert stored_uri(stored.run) == "https://me:secret@host"
+
+
+def test_a_live_runs_description_keeps_up_with_its_progress(stored):
+    exporter = MlflowExporter(stored.run, stored_uri(stored.run))
+    for after, last in ((0, 3), (3, 7)):
+        stored.write_attempt(after, last)
+        exporter.sync()
+        tags = exporter.client.get_run(exporter.run_id).data.tags
+        assert tags["headrace.progress"] == f"{last} / 12"
+        assert tags["mlflow.note.content"].startswith(f"**Step {last} of 12")
+
+
+@pytest.mark.parametrize("folder", ["/data/crawl", "s3://bucket/crawl"])
+def test_the_list_gives_a_bad_files_name_and_the_page_its_folder(stored, folder):
+    stored.write_attempt(0, 3)
+    stored.lease.renew(state="failed", error=f"{folder}/a.jsonl, line 4: no meta/text.")
+    exporter = MlflowExporter(stored.run, stored_uri(stored.run))
+    exporter.sync()
+    tags = exporter.client.get_run(exporter.run_id).data.tags
+    assert tags["headrace.status"] == "Failed: a.jsonl, line 4: no meta/text."
+    assert f"{folder}/a.jsonl" in tags["mlflow.note.content"]

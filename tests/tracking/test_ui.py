@@ -112,6 +112,7 @@ def test_the_printed_link_shows_each_runs_loss_progress_and_end(folder, link, br
         "served",
     )
     assert cell(browser, "failed", "progress") == "3 / 12"
+    assert float(cell(browser, "failed", "train/loss")) == pytest.approx(1 / 3)
     assert cell(browser, "failed", "status") == f"Failed: {CAUSE}"
     click(browser, "failed")
     assert "Judges" not in wait_for(browser, f"UTC: Failed: {CAUSE}")  # still the training view
