@@ -1,9 +1,11 @@
 """The batch server, on a real Ray cluster, against the serial stream."""
 
+import contextlib
 import gzip
 import os
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -20,6 +22,8 @@ from headrace.pipeline.data.batch_server import (
     stop_batch_server,
 )
 from headrace.pipeline.errors import UserError
+from headrace.pipeline.train.driver.data_pipeline import DataPipeline
+from headrace.pipeline.train.layout import Layout
 from tests.data.poison import FragileTokenizer
 from tests.data.savers import save, save_tokens
 from tests.data.servers import FileServer
@@ -162,6 +166,28 @@ def test_a_rewound_server_gives_the_serial_stream_with_the_same_processes(start,
     os.kill(pids["server"][0], signal.SIGKILL)
     assert data_footprint(handle) is None
     assert rewind_batch_server(handle, None, {}, dp_size=1) is None
+
+
+def test_the_pipeline_is_rewound_unless_it_is_too_small_or_dead(connection, tmp_path):
+    spec = spec_for(save(tmp_path, "a.jsonl", texts(100)), mask_documents=True)
+    whole, pipeline = take(spec, 6), DataPipeline()
+
+    def serve(actors):
+        layout = pipeline.fit(Layout.of(spec.recipe, "cpu", 1, actors))
+        config = SimpleNamespace(layout=layout, cursor=whole[4].cursor, step=5)
+        handle = pipeline.serve(spec, config, {})
+        assert_shares_make_up(whole[5], [next(iter_batches(handle, 0))])
+        wait_until(lambda: data_footprint(handle))
+        assert sum(pipeline.check().values()) == layout.actors
+        return layout.actors, data_actor_pids(handle)["server"][0]
+
+    with contextlib.closing(pipeline):
+        one, two = serve(1), serve(2)
+        assert (one[0], two[0], one[1] != two[1]) == (1, 2, True)
+        assert serve(1) == two
+        os.kill(two[1], signal.SIGKILL)
+        assert pipeline.check() == {}
+        assert serve(1)[0] == 1
 
 
 def test_peers_get_the_same_rows_however_far_apart_they_are(start, tmp_path):
