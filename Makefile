@@ -35,8 +35,11 @@ test: install .tools/minio .tools/triton .tools/llama.cpp
 test-faults: install .tools/minio
 	$(PYTEST) tests/faults
 
-chaos: install
-	$(PYTEST) -s tests/chaos
+# In a mount namespace of its own, where it can make a small disk and fill it.
+SEED ?= 0
+FAULTS ?= 50
+chaos: install .tools/minio
+	SEED=$(SEED) FAULTS=$(FAULTS) unshare --mount --map-root-user $(PYTEST) -s tests/chaos
 
 test-deploy: install .tools/minio
 	$(PYTEST) tests/deploy

@@ -1,79 +1,125 @@
-"""Thirty kills at random moments change nothing. `make chaos` runs this."""
+"""Faults at random moments change nothing. `make chaos SEED=0 FAULTS=50` runs this."""
 
 import collections
 import contextlib
 import os
-import random
-import signal
+import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 
+from headrace.pipeline.config.parsing import dump_yaml
 from headrace.pipeline.store.run import RunFolder
-from tests.commands import Project, json_lines
-from tests.recipes import assert_same_run
-from tests.services import wait_until
+from tests.chaos.faults import kill_driver, schedule
+from tests.chaos.recipe import assert_has_every_feature, chaos_recipe
+from tests.chaos.storages import ProxiedBucket, SmallDisk
+from tests.chaos.victim import Victim
+from tests.commands import Project
+from tests.recipes import assert_same_run, column, resumed_from
+from tests.services import ROOT, kill_tree
 
-KILLS, SEED = 30, 0
-KEYS = ["cluster.workers=2", "model.dropout=0.1", "model.width=128", "train.steps=2500"]
-KEYS += ["optim.lr=1e-3", "checkpoint.every=20", "cluster.max_failures=99"]
-VICTIMS = ["RayTrainWorker"] * 4 + ["driver"] * 2 + ["BatchServer", "MapWorker", "TrainController"]
-MOMENTS = ["training"] * 3 + ["saving"] * 2 + ["starting"]
-
-
-def is_mid_save(run):
-    """A checkpoint newer than any that exists has files, and no manifest yet."""
-    folders = sorted(run.storage.root.glob("checkpoints/step-*"))
-    return bool(folders) and not (folders[-1] / "manifest.json").exists()
+SEED, FAULTS = int(os.environ.get("SEED", "0")), int(os.environ.get("FAULTS", "50"))
+# Any four seeds in a row have each engine on each storage.
+ZERO, IN_A_BUCKET = 1 - SEED % 2, SEED // 2 % 2
+STEPS = 15 * max(FAULTS, 30)
+_SPARE_STEPS = 100  # the run goes on during a fault, and must not finish before the last
 
 
-def steps_saved(run):
-    return max(run.checkpoints.steps(), default=0)
+@pytest.fixture
+def storage(request, tmp_path):
+    if IN_A_BUCKET:
+        endpoint = request.getfixturevalue("minio")["AWS_ENDPOINT_URL"]
+        chosen = ProxiedBucket(request.getfixturevalue("bucket"), endpoint)
+    else:
+        chosen = SmallDisk(tmp_path / "disk")
+    with contextlib.closing(chosen):
+        yield chosen
 
 
-@pytest.mark.timeout(7200)
-def test_thirty_kills(cluster, tmp_path):
-    project, chance = Project(tmp_path, {"RAY_ADDRESS": cluster.address}), random.Random(SEED)
-    run, tally = RunFolder(f"{tmp_path}/runs/run"), collections.Counter()
+@contextlib.contextmanager
+def training_undisturbed(folder):
+    command = [sys.executable, "-m", "tests.chaos.undisturbed", folder / "run.yaml"]
+    command += [f"storage={folder}/undisturbed"]
+    with (log := folder / "undisturbed.log").open("w") as output:
+        process = subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output)
     try:
-        launch = project.launch(*KEYS)
-        for kill in range(1, KILLS + 1):
-            victim, moment, share = chance.choice(VICTIMS), chance.choice(MOMENTS), chance.random()
-            if moment == "starting":
-                time.sleep(10 * share)
-            else:
-                launch.wait_for_a_save()
-                time.sleep(1.5 * share)
-            pids = (
-                [launch.process.pid]
-                if victim == "driver"
-                else wait_until(lambda v=victim: cluster.pids(v))
-            )
-            if moment == "saving":
-                deadline = time.monotonic() + 60
-                while not is_mid_save(run):
-                    assert time.monotonic() < deadline, launch.output
-            assert launch.process.poll() is None, launch.output
-            with contextlib.suppress(ProcessLookupError):  # the kill before may have ended it
-                os.kill(pids[int(share * len(pids))], signal.SIGKILL)
-            tally.update([victim, moment])
-            print(
-                f"kill {kill}: {victim} while {moment}, step {steps_saved(run)} saved", flush=True
-            )
-            if victim == "driver":
-                launch.process.wait()
-                launch = project.launch(*KEYS)
-        launch.ends_with(0)
-        project.launch(*KEYS, "name=calm").ends_with(0)
+        yield
+        assert process.wait() == 0, log.read_text()
     finally:
-        project.close()
-    restarts = project.status()["resumed_from"]
-    print(f"{dict(tally)}\n{len(restarts)} restarts, from steps {restarts}")
-    assert restarts == sorted(restarts)
-    assert len(set(restarts)) >= KILLS // 3
-    losses = [
-        [s["loss"] for s in json_lines("metrics", tmp_path / "runs" / n)] for n in ("run", "calm")
-    ]
-    assert losses[0] == losses[1]
-    assert_same_run(run, RunFolder(f"{tmp_path}/runs/calm"))
-    assert len(run.storage.sizes("checkpoints")) == 3 * 3  # two ranks and a manifest; no leftovers
+        kill_tree(process)
+
+
+def wait_for_moment(victim, fault, moment, share, step, is_starting):
+    """Returns the moment that came. That of a rollback is always taken."""
+    if moment == "starting" and is_starting:
+        begun = len(victim.steps)
+        if fault.strike is not kill_driver:  # which may die before it has even read the run
+            victim.wait_until(lambda: "Starting " in victim.launch.output)
+        victim.sleep(share * (2 if "Starting " in victim.launch.output else 8))
+        return "starting" if len(victim.steps) == begun else "training"
+    rollbacks = victim.said("Rolling back")
+
+    def rolls_back():
+        return "starting" in fault.moments and victim.said("Rolling back") > rollbacks
+
+    victim.hurry_to(step)
+    victim.wait_until(lambda: rolls_back() or (victim.is_training() and victim.step >= step))
+    if moment == "saving":
+        victim.wait_until(lambda: rolls_back() or (victim.is_training() and victim.is_saving()))
+    return "rolling back" if rolls_back() else "saving" if moment == "saving" else "training"
+
+
+def strike_all(victim):
+    """Returns the faults that hit, with their moments. One that misses is tried again."""
+    hits, is_starting, began = [], True, time.monotonic()
+    for fault, wanted, share in schedule(SEED, FAULTS, victim.storage.outages):
+        step = (STEPS - _SPARE_STEPS) * (len(hits) + 1) // FAULTS
+        for _ in range(5):
+            moment = wait_for_moment(victim, fault, wanted, share, step, is_starting)
+            victim.hurry_to(victim.step)
+            where = f"while {moment}, at step {victim.step}, after {time.monotonic() - began:.0f} s"
+            print(f"{len(hits) + 1}: {fault.name} {where}", flush=True)
+            has_hit = fault.strike(victim, share)
+            is_starting = not victim.is_training()
+            if has_hit:
+                break
+            print("It missed.", flush=True)
+        assert has_hit, victim.launch.output
+        hits.append((fault, moment))
+    return hits
+
+
+@pytest.mark.timeout(900 + 120 * FAULTS)
+def test_faults_change_nothing(cluster, storage, tmp_path):
+    project, keys = Project(tmp_path, storage.environment), chaos_recipe(tmp_path, STEPS, ZERO)
+    (tmp_path / "run.yaml").write_text(dump_yaml(keys | {"storage": storage.url}))
+    print(f"\nSeed {SEED}: {FAULTS} faults in {STEPS} steps, cluster.zero={ZERO}, {storage.url}")
+    run, undisturbed = RunFolder(f"{storage.url}/run"), RunFolder(f"{tmp_path}/undisturbed/run")
+    with contextlib.closing(project), training_undisturbed(tmp_path):
+        victim = Victim(project, cluster, run, storage)
+        hits = strike_all(victim)
+        victim.hurry_to(STEPS)
+        victim.launch.ends_with(0)
+
+    assert_same_run(run, undisturbed)
+    assert column(run, "eval_loss") == column(undisturbed, "eval_loss")
+    assert run.rollbacks() == undisturbed.rollbacks()
+    assert_has_every_feature(run)
+    # Nothing is left behind: no file of a failed save, and no frozen process.
+    manifests = [run.checkpoint(step).manifest for step in run.checkpoints.steps()]
+    listed = sum(1 + len(manifest.files) + len(manifest.rank_states) for manifest in manifests)
+    assert len(run.storage.sizes("checkpoints")) == listed
+    left = psutil.Process(cluster.process.pid).children(recursive=True)
+    assert not [process for process in left if is_frozen(process)]
+
+    print(dict(collections.Counter(fault.group for fault, _ in hits)))
+    print(dict(collections.Counter(moment for _, moment in hits)))
+    print(f"{len(resumed_from(run))} resumes and {len(run.rollbacks())} rollbacks changed nothing.")
+
+
+def is_frozen(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
