@@ -24,6 +24,15 @@ with fork_server(with_deepspeed=True):
     print("address", start_local({CPUS}), flush=True)
     sys.stdin.read()
 """
+# `ray` itself, but the node's processes are forks, which makes a start several times quicker.
+_FORKING_RAY = """
+import ray._private.node, ray.scripts.scripts
+from headrace.pipeline.train.patches.fork_server import fork_server
+from headrace.pipeline.train.patches.ray_core import lean_start
+ray._private.node.Node.start_ray_client_server = lambda node: None  # only a worker can be a fork
+with fork_server(with_deepspeed={}), lean_start():
+    ray.scripts.scripts.main()
+"""
 
 
 class SharedCluster:
@@ -74,8 +83,12 @@ class RealCluster:
         install=None,
         cwd=None,
         autoscaling=None,
+        forks=None,
     ):
-        """`install` is another `Environment` for Ray to run in, and `cwd` where nodes start."""
+        """`install` is another `Environment` for Ray to run in, and `cwd` where nodes start.
+
+        `forks` is `torch` or `deepspeed`: each node imports that once, and has no dashboard.
+        """
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.home, self.nodes = Path(self._folder.name), []
         # Without this file, a head asks the cloud providers' metadata addresses where it is.
@@ -91,6 +104,8 @@ class RealCluster:
             **(install.variables if install else {}),
         }
         self._ray, self._cwd = (install.bin if install else BIN) / "ray", cwd or self.home
+        forking = [sys.executable, "-P", "-c", _FORKING_RAY.format(forks == "deepspeed")]
+        self._node_command = forking if forks else [self._ray]
         options = [
             "--head",
             "--node-ip-address=127.0.0.2",
@@ -126,7 +141,7 @@ class RealCluster:
 
     def _start(self, cpus, options, wrapper, environment):
         log = self.home / f"node-{len(self.nodes)}.log"
-        command = [self._ray, "start", "--block", f"--num-cpus={cpus}", *options]
+        command = [*self._node_command, "start", "--block", f"--num-cpus={cpus}", *options]
         command += ["--object-store-memory=200000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
         # A node has no credentials of its own: they must come from the driver.

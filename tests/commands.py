@@ -9,10 +9,27 @@ from headrace.pipeline.config.parsing import dump_yaml
 from tests.recipes import TINY, write_corpus
 from tests.services import BIN, kill_tree, wait_until
 
+_WITH_LIMITS = """
+import pkgutil, sys
+from headrace.pipeline.cli.app import main
+for name, seconds in {}.items():
+    module, _, constant = f"headrace.pipeline.{{name}}".rpartition(".")
+    assert seconds < getattr(pkgutil.resolve_name(module), constant)
+    setattr(sys.modules[module], constant, seconds)
+sys.exit(main())
+"""
 
-def headrace(*arguments, status=0, cwd=None, environment=None):
+
+def _command(limits):
+    """`limits` shortens waits that no key can, as in `{"store.lease.EXPIRY_SECONDS": 5}`."""
+    if not limits:
+        return [BIN / "headrace"]
+    return [BIN / "python", "-P", "-c", _WITH_LIMITS.format(limits)]
+
+
+def headrace(*arguments, status=0, cwd=None, environment=None, limits=None):
     done = subprocess.run(
-        [BIN / "headrace", *map(str, arguments)],
+        [*_command(limits), *map(str, arguments)],
         cwd=cwd,
         env=os.environ | (environment or {}),
         capture_output=True,
@@ -46,8 +63,8 @@ class Project:
     def status(self, run="runs/run"):
         return json.loads(self.headrace("status", run, "--json").stdout)
 
-    def launch(self, *overrides):
-        self._launches.append(Launch(self, overrides))
+    def launch(self, *overrides, limits=None):
+        self._launches.append(Launch(self, overrides, limits))
         return self._launches[-1]
 
     def close(self):
@@ -58,11 +75,11 @@ class Project:
 class Launch:
     """`headrace train` in the background."""
 
-    def __init__(self, project, overrides):
+    def __init__(self, project, overrides, limits=None):
         self._log = project.folder / f"launch-{uuid.uuid4().hex[:6]}.log"
         with self._log.open("w") as output:
             self.process = subprocess.Popen(
-                [BIN / "headrace", "train", "run.yaml", *overrides],
+                [*_command(limits), "train", "run.yaml", *overrides],
                 cwd=project.folder,
                 env=os.environ | project.environment,
                 stdout=output,

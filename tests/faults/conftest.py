@@ -2,14 +2,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.commands import Project
 from tests.faults.proxy import Proxy
 from tests.recipes import tiny_recipe
+from tests.services import wait_until
 from tests.train import gloo
 
 STEPS = 450
-"""More than the ranks fetch ahead. They take 90 s while the file `slow` exists."""
+"""More than the ranks fetch ahead. They take minutes while the file `slow` exists."""
 RUN = {"train.steps": STEPS, "model.dropout": 0.1, "optim.lr": 1e-3, "checkpoint.every": 10}
 
 
@@ -18,13 +20,29 @@ class PacedProject(Project):
         super().__init__(folder, environment)
         shutil.copy(Path(__file__).with_name("paced.py"), folder)
         (folder / "slow").touch()
+        (folder / "passes").touch()
 
-    def launch(self, *overrides):
+    def launch(self, *overrides, **options):
         keys = [f"{key}={value}" for key, value in RUN.items()]
-        return super().launch("model.arch=paced:Paced", *keys, *overrides)
+        return super().launch("model.arch=paced:Paced", *keys, *overrides, **options)
 
     def hurry(self):
         (self.folder / "slow").unlink()
+
+    def wait_for_steps(self, count):
+        """Until the first rank has begun so many more, whatever the storage does."""
+        passes = self.folder / "passes"
+        before = passes.stat().st_size
+        wait_until(lambda: passes.stat().st_size >= before + count)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, the threads of a reference loop would mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -11,11 +11,19 @@ from headrace.models.gpt import GPT
 
 
 class Paced(GPT):
+    passes = 0
+
     def hidden(self, tokens, documents=None, cache=None):
         if Path("slow").exists():
-            time.sleep(0.2)
-        if os.environ.get("LAGS") and Path("lag").exists():
-            time.sleep(0.1)
+            # Ever slower, so that on a busy machine the run still outlasts what the test does.
+            self.passes += 1
+            time.sleep(min(1, max(0.2, self.passes / 400)))
+            if os.environ.get("RANK") == "0":
+                with Path("passes").open("a") as passes:
+                    passes.write(".")
+        # Only one rank: if most of them lagged, none would stand out.
+        if os.environ.get("LAGS") and os.environ["LOCAL_RANK"] == "0":
+            time.sleep(0.05)
         if Path("hang").exists() and dist.get_rank() == dist.get_world_size() - 1:
             Path("hang").unlink()
             stuck_for_good()

@@ -11,7 +11,7 @@ from tests.commands import headrace
 def test_every_node_is_tested_and_one_that_froze_is_named(no_cluster, tmp_path):
     (storage := tmp_path / "runs").mkdir()
     (storage / "keeps-the-folder").touch()
-    cluster = RealCluster(head_cpus=1)
+    cluster = RealCluster(head_cpus=1, forks="torch")
     try:
         cluster.add_node(1)
         cluster.add_node(1, hidden=storage)
@@ -19,7 +19,8 @@ def test_every_node_is_tested_and_one_that_froze_is_named(no_cluster, tmp_path):
         for process in psutil.Process(cluster.add_node(1).pid).children(recursive=True):
             process.suspend()
         environment = cluster.environment | {"RAY_ADDRESS": cluster.address}
-        done = headrace("doctor", f"storage={storage}", "--json", status=1, environment=environment)
+        options = {"environment": environment, "limits": {"doctor.run._CALL_SECONDS": 15}}
+        done = headrace("doctor", f"storage={storage}", "--json", status=1, **options)
     finally:
         cluster.close()
     report = json.loads(done.stdout)

@@ -11,23 +11,22 @@ from tests.reference import assert_follows_plain_loop
 from tests.services import kill_tree
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def nodes(no_cluster):
-    cluster = RealCluster(head_cpus=2)
+    cluster = RealCluster(head_cpus=2, forks="deepspeed")
     yield cluster
     cluster.close()
 
 
 def test_a_node_that_lags_is_named_and_left_out(no_cluster, tmp_path):
-    """Comes first, so that its cluster is gone before the module's starts."""
-    cluster = RealCluster(head_cpus=2)
+    cluster = RealCluster(head_cpus=2, forks="torch")
     project = PacedProject(tmp_path, {**cluster.environment, "RAY_ADDRESS": cluster.address})
     try:
         project.hurry()
-        (tmp_path / "lag").touch()
         cluster.add_node(2, environment={"LAGS": "1"})  # three workers need both nodes
         launch = project.launch("cluster.workers=3", "cluster.zero=0", "train.steps=100000")
         launch.wait_for("Steadily slower than the rest")
+        assert titled(cluster.nodes[1].pid, "RayTrainWorker")
         cluster.add_node(2)
         launch.wait_for("The node at 127.0.0.3 is left out")
         launch.wait_for("Starting ", 2)

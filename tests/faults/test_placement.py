@@ -36,7 +36,7 @@ print(json.dumps(sorted(gpus.values())))
 
 def test_pairs_stay_together_on_nodes_of_three_gpus(no_cluster, tmp_path):
     """The GPUs are only numbers."""
-    cluster = RealCluster(head_cpus=1)
+    cluster = RealCluster(head_cpus=1, forks="torch")
     try:
         cluster.environment["RAY_OVERRIDE_RESOURCES"] = json.dumps({"GPU": 3})
         for _ in range(2):
@@ -56,16 +56,16 @@ import os, time, headrace
 
 class Pace(headrace.Callback):
     def before_step(self, context):
-        time.sleep(0.5 * os.path.exists("slow"))
+        time.sleep(max(0.2, context.step / 60) * os.path.exists("slow"))
 """
 
 
 def test_elastic_workers_come_and_go_in_tensor_groups(no_cluster, tmp_path):
-    cluster = RealCluster(head_cpus=3)  # room for a data actor and two workers
+    cluster = RealCluster(head_cpus=3, forks="deepspeed")  # for a data actor and two workers
     project = Project(tmp_path, {**cluster.environment, "RAY_ADDRESS": cluster.address})
     (tmp_path / "pace.py").write_text(_PACE)
     (tmp_path / "slow").touch()
-    keys = {"train.steps": 150, "optim.lr": 1e-3, "checkpoint.every": 5}
+    keys = {"train.steps": 120, "optim.lr": 1e-3, "checkpoint.every": 5}
     try:
         launch = project.launch(
             *(f"{key}={value}" for key, value in keys.items()),

@@ -38,7 +38,9 @@ def test_a_killed_worker_data_actor_and_batch_server(project, cluster, undisturb
     assert_same_run(run_in(project), undisturbed(2))
 
 
-def test_the_watchdog_names_a_stuck_rank_and_a_frozen_one(project, cluster, undisturbed):
+def test_the_watchdog_names_a_stuck_rank_a_frozen_one_and_frozen_data(
+    project, cluster, undisturbed
+):
     launch = project.launch("cluster.workers=2", "cluster.stall_seconds=8")
     launch.wait_for_a_save()
     (project.folder / "hang").touch()
@@ -48,23 +50,17 @@ def test_the_watchdog_names_a_stuck_rank_and_a_frozen_one(project, cluster, undi
     frozen = cluster.pids("RayTrainWorker")[0]
     os.kill(frozen, signal.SIGSTOP)
     launch.wait_for("does not answer")
-    project.hurry()
-    output = launch.ends_with(0)
-    assert project.status()["resumed_from"] == last_saves_before_restarts(output)
-    assert len(events(run_in(project), "stall")) == 2
-    assert frozen not in cluster.pids("RayTrainWorker")
-    assert_same_run(run_in(project), undisturbed(2))
-
-
-def test_the_watchdog_names_a_frozen_data_stage(project, cluster, undisturbed):
-    launch = project.launch("cluster.stall_seconds=8")
     launch.wait_for_a_save()
-    os.kill(cluster.pids("BatchServer")[0], signal.SIGSTOP)
+    server = cluster.pids("BatchServer")[0]
+    os.kill(server, signal.SIGSTOP)
     project.hurry()
     output = launch.ends_with(0)
-    assert "the data stage has sent rank 0 nothing" in output
+    assert re.search(r"the data stage has sent rank \d nothing", output)
     assert project.status()["resumed_from"] == last_saves_before_restarts(output)
-    assert_same_run(run_in(project), undisturbed(1))
+    assert len(events(run_in(project), "stall")) == 3
+    assert frozen not in cluster.pids("RayTrainWorker")
+    wait_until(lambda: server not in cluster.pids("BatchServer"))
+    assert_same_run(run_in(project), undisturbed(2))
 
 
 def test_every_way_to_stop_saves_first_and_the_same_command_goes_on(project, undisturbed):
@@ -94,8 +90,8 @@ def test_a_frozen_driver_loses_its_lease_and_cannot_commit(project, undisturbed)
     first.wait_for_a_save()
     first.process.send_signal(signal.SIGSTOP)
     saved = run.checkpoints.steps()[-1]
-    second = project.launch()
-    second.wait_for("Waiting up to 40 s")
+    second = project.launch(limits={"store.lease.EXPIRY_SECONDS": 5})
+    second.wait_for("Waiting up to 5 s")
     second.wait_for_a_save()
     first.process.send_signal(signal.SIGCONT)
     assert "has taken over" in first.ends_with(1)
