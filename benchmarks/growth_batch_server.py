@@ -35,14 +35,19 @@ _WARM_STEPS, _STEPS = 20, 600
 
 def fetch_until(handle: BatchServerHandle, steps: list[int], last: int) -> None:
     """Simulated ranks. Each keeps a call in flight, as `iter_batches` does, and drops the rows."""
-    calls = {handle.actor.fetch.remote(rank, step): rank for rank, step in enumerate(steps)}
+
+    def fetch(rank: int) -> ray.ObjectRef:
+        call: ray.ObjectRef = handle.actor.fetch.remote(handle.rewinds, rank, steps[rank], 0)
+        return call
+
+    calls = {fetch(rank): rank for rank in range(len(steps))}
     while calls:
         ready, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0.02)
         for call, (_, counts, _) in zip(ready, ray.get(ready), strict=True):
             rank = calls.pop(call)
             steps[rank] += len(counts)
             if steps[rank] <= last:
-                calls[handle.actor.fetch.remote(rank, steps[rank])] = rank
+                calls[fetch(rank)] = rank
 
 
 def ranks(texts: list[str], folder: Path) -> None:
