@@ -13,7 +13,8 @@ KEYS = {"cluster.workers": 2, "cluster.zero": 0, "checkpoint.every": 0, "train.s
 
 
 def test_a_killed_and_a_stuck_worker_cost_no_step_and_no_data_actor(project, cluster, tmp_path):
-    launch = project.launch(*(f"{k}={v}" for k, v in KEYS.items()), "cluster.stall_seconds=8")
+    limits = ["cluster.stall_seconds=8", "cluster.max_failures=4"]
+    launch = project.launch(*(f"{k}={v}" for k, v in KEYS.items()), *limits)
     run = RunFolder(f"{project.folder}/runs/run")
 
     def wait_for_steps(attempts):

@@ -134,17 +134,19 @@ def train_on_rank(rank, config, stream, channel=None):
     return channel.drain() if is_own else None
 
 
-def train(ranks, recipe, start_job=None, first_attempt=None):
+def train(ranks, recipe, start_job=None, first_attempt=None, second_attempt=None):
     """Starts or continues the run, and returns it. `start_job` scores `eval.tasks`.
 
-    `first_attempt` takes the attempt and the stream, and runs it in place of `ranks`.
+    `first_attempt` takes the attempt and the stream, and runs it in place of `ranks`. So does
+    `second_attempt`.
     """
     layout = Layout.of(recipe, recipe.cluster.device.replace("auto", "cpu"), _world(recipe), 1)
 
     class GlooAttempt(Attempt):
         def run(self, stream, resources, should_stop):
-            if first_attempt and self._config.attempt_id.endswith(".000001"):
-                return first_attempt(self, stream)
+            number = int(self._config.attempt_id.partition(".")[2])
+            if instead := {1: first_attempt, 2: second_attempt}.get(number):
+                return instead(self, stream)
             for rank, messages in enumerate(
                 ranks.call(layout.workers, train_on_rank, self._config, stream)
             ):

@@ -1,14 +1,16 @@
 """After a rank fails, the others save the last step, but only if that is sure to be right."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import headrace
+from headrace.pipeline.errors import RunError
 from headrace.pipeline.loading.rank_state import RankState
-from headrace.pipeline.train.driver import emergency_save
+from headrace.pipeline.train.driver import attempt, emergency_save
 from headrace.pipeline.train.gpu_settings import NCCL_NEVER_ABORTS, nccl_may_abort
 from tests.recipes import assert_same_run, column, events, resumed_from, state_of
 from tests.train import gloo
@@ -150,6 +152,31 @@ def test_a_save_that_hangs_is_given_up(survive, monkeypatch):
     run, said = survive([Fault(0, 8, UPLOAD, "hang"), Fault(1, 8)], {})
     assert resumed_from(run) == [4]
     assert "more than 1 s" in said
+
+
+def test_workers_that_fail_after_every_step_are_given_up(ranks, recipe, monkeypatch):
+    def fail_twice(step):
+        first, second = (partial(run_with, [Fault(1, at)]) for at in (step, step + 1))
+        keys = PLAIN | {"cluster.max_failures": 1, "checkpoint.every": 0}
+        return gloo.train(ranks, recipe(**keys), first_attempt=first, second_attempt=second)
+
+    with pytest.raises(RunError, match=r"emergency saves soon after a start \(cluster.max_fail"):
+        fail_twice(2)
+    monkeypatch.setattr(attempt, "_USEFUL_SHARE", 0)
+    assert resumed_from(fail_twice(4)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("steps_at", "ends_at", "is_useful"),
+    [([100, 1300], 1310, True), ([100, 103], 110, False), ([10, 100], 700, False), ([], 9, False)],
+)
+def test_starting_and_hanging_are_not_training(monkeypatch, steps_at, ends_at, is_useful):
+    clock = SimpleNamespace(monotonic=iter([1, *steps_at, ends_at]).__next__)
+    monkeypatch.setattr(attempt, "time", clock)
+    watched = attempt.Attempt(SimpleNamespace(step=0, layout=SimpleNamespace(workers=2)), id)
+    for step, _ in enumerate(steps_at, 1):
+        watched.handle(0, {"kind": "step", "step": step})
+    assert watched.has_mostly_trained() == is_useful
 
 
 def test_a_gpu_saves_only_where_nccl_never_aborts():

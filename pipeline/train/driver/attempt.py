@@ -58,6 +58,7 @@ _RELAY_SECONDS = 300.0
 _BETTER_CAUSE_SECONDS = 2.0
 # After a rank fails, how long the others get to finish a checkpoint that it has saved its part of.
 _LAST_SAVE_SECONDS = 120.0
+_USEFUL_SHARE = 0.5  # of an attempt's time
 
 
 class _Failure(NamedTuple):
@@ -79,6 +80,7 @@ class Attempt:
         self.workers: dict[int, WorkerStarted] = {}
         self.step = self._last_record = config.step
         self._has_restored = False
+        self._began, self._first_step_time, self._last_step_time = time.monotonic(), 0.0, 0.0
         self._exits: dict[int, AttemptResult] = {}
         self._saved: dict[int, int] = {}  # by rank, the last step whose files are in the storage
         self._failure: _Failure | None = None
@@ -227,7 +229,8 @@ class Attempt:
             case _:
                 self.step = max(self.step, message["step"])
                 if message["kind"] == "step":
-                    self._last_record = message["step"]
+                    self._last_record, self._last_step_time = message["step"], time.monotonic()
+                    self._first_step_time = self._first_step_time or self._last_step_time
                 self._receive(message)
 
     def result(self) -> AttemptResult | None:
@@ -240,6 +243,11 @@ class Attempt:
         if self._death:
             return self._death if result.kind == "crash" else result
         return result if self._is_saved(step) or time.monotonic() >= deadline else None
+
+    def has_mostly_trained(self) -> bool:
+        """Rather than started, hung or ended. The first step may compile, so it is left out."""
+        training = self._last_step_time - self._first_step_time
+        return training >= _USEFUL_SHARE * (time.monotonic() - self._began)
 
     def nodes_of(self, ranks: Iterable[int]) -> set[str]:
         return {self.workers[rank].node for rank in ranks if rank in self.workers}

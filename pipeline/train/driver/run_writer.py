@@ -46,7 +46,7 @@ class RunWriter(threading.Thread):
         self._failure: Exception | None = None
         self._busy_since = math.inf
         self._scorer = scorer
-        self.has_saved = False
+        self.has_saved = self.has_saved_in_emergency = False
 
     def add(self, message: JournalRecord | FilesSaved) -> None:
         self._inbox.put(message)
@@ -105,8 +105,9 @@ class RunWriter(threading.Thread):
         if complete := self._committer.add(saved):
             (manifest, stall), step = complete, saved.step
             self._retry(partial(self._commit, manifest))
-            self.has_saved, url = True, f"{self._run.url}/{folder_of(step)}"
-            now = time.time()
+            self.has_saved |= not saved.is_whole
+            self.has_saved_in_emergency |= saved.is_whole
+            now, url = time.time(), f"{self._run.url}/{folder_of(step)}"
             self._record(
                 CheckpointRecord(kind="checkpoint", step=step, time=now, url=url, save_s=stall)
             )

@@ -208,7 +208,9 @@ class Supervisor:
             writer, self._writer = self._writer, None
             writer.close()
             self._closed_writer = writer
-            self._failures = 0 if writer.has_saved else self._failures
+            # Or else workers that fail after every few steps would be restarted for days.
+            if writer.has_saved or (writer.has_saved_in_emergency and attempt.has_mostly_trained()):
+                self._failures = 0
         return result, attempt.step
 
     def _start_writer(
@@ -248,9 +250,10 @@ class Supervisor:
         elif result.kind in RETRIED:
             self._failures += 1
             if self._failures > (allowed := self._recipe.cluster.max_failures):
+                but = ", apart from emergency saves soon after a start" * config.saves_in_emergency
                 raise RunError(
-                    f"{result.text}\nThat is more than {allowed} failures without a new checkpoint "
-                    "(cluster.max_failures). The same command continues the run."
+                    f"{result.text}\nThat is more than {allowed} failures without a new checkpoint"
+                    f"{but} (cluster.max_failures). The same command continues the run."
                 )
             cause = result.text.partition("\n")[0]
             self._notifier.post("restart", f"is restarting its workers at step {step:,}: {cause}")
