@@ -1,15 +1,18 @@
 """Llama: RMSNorm, rotary positions, grouped-query attention, and a SwiGLU or a mixture of them."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from headrace.models import induction
 from headrace.models.base import INITIAL_STD, LanguageModel
 from headrace.models.cache import Cache, LayerCache
 from headrace.models.layers import rope
-from headrace.models.layers.attention import Mask, attend, token_positions, window_mask
-from headrace.models.layers.context import stretch
+from headrace.models.layers.attention import Mask, SplitMask, attend, token_positions, window_mask
+from headrace.models.layers.context import UNSPLIT, stretch
 from headrace.models.layers.experts import Experts, MixtureOfExperts, Router
+from headrace.models.layers.key_shift import KeyShift
 from headrace.models.layers.linear import FusedLinear, RowLinear
 from headrace.models.layers.vocabulary import Head, TokenEmbedding, padded
 from headrace.models.llama_adapter import LlamaAdapter
@@ -40,6 +43,7 @@ class LlamaBlock(nn.Module):
         self.head_width = config.head_width
         self.attention_norm = RMSNorm(width, eps)
         self.qkv = FusedLinear(width, (queries, keys, keys), bias=False)
+        self.key_shift = KeyShift(keys) if config.key_shift else None
         self.query_norm = HeadNorm(config.head_width, eps) if config.qk_norm else None
         self.key_norm = HeadNorm(config.head_width, eps) if config.qk_norm else None
         self.attention_out = RowLinear(queries, width, bias=False)
@@ -50,10 +54,19 @@ class LlamaBlock(nn.Module):
             self.mlp_out = RowLinear(config.mlp_width, width, bias=False)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: LayerCache | None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Mask,
+        cache: LayerCache | None,
     ) -> Tensor | tuple[Tensor, Choices]:
-        projections = self.qkv.parts(self.attention_norm(x))
-        query, key, value = (p.unflatten(2, (-1, self.head_width)) for p in projections)
+        query, key, value = self.qkv.parts(self.attention_norm(x))
+        if self.key_shift is not None:
+            row_group = mask.group if isinstance(mask, SplitMask) else UNSPLIT
+            key = self.key_shift(key, positions, row_group, cache)
+        query, key, value = (p.unflatten(2, (-1, self.head_width)) for p in (query, key, value))
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)  # [B, T, H, d]
         query, key = rope.rotate(query, cos, sin), rope.rotate(key, cos, sin)
@@ -89,6 +102,25 @@ def _mixture_spec(config: LlamaConfig) -> MixtureSpec:
         biases=[f"{layer}.router.bias" for layer in layers if has_bias],
         bias_rate=config.bias_rate,
     )
+
+
+class _InitialStds(NamedTuple):
+    embedding: float
+    inner: float
+    """Of the matrices that read from the residual stream."""
+    residual: float
+    """Of those that add to it."""
+    head: float
+
+
+def _initial_stds(config: LlamaConfig) -> _InitialStds:
+    if config.init == "gpt2":
+        # Each block adds to the residual stream twice. This keeps its variance constant.
+        residual = INITIAL_STD / math.sqrt(2 * config.layers)
+        return _InitialStds(INITIAL_STD, INITIAL_STD, residual, INITIAL_STD)
+    # As in nanochat. A tied embedding is also the head, and would give huge first logits.
+    embedding, head = (INITIAL_STD, INITIAL_STD) if config.tie_embeddings else (1.0, 0.001)
+    return _InitialStds(embedding, 1 / math.sqrt(config.width), 0.0, head)
 
 
 class Llama(LanguageModel):
@@ -140,8 +172,8 @@ class Llama(LanguageModel):
         x = self.embedding(stretch(tokens, group))  # [B, T, D]
         choices = []
         for index, block in enumerate(self.blocks):
-            mask = masks[self.windows[index]]
-            x = self.run_block(block, x, cos, sin, mask, cache.layer(index) if cache else None)
+            mask, seen = masks[self.windows[index]], cache.layer(index) if cache else None
+            x = self.run_block(block, x, positions, cos, sin, mask, seen)
             if config.experts:
                 x, chosen = x
                 choices.append(chosen)
@@ -151,18 +183,35 @@ class Llama(LanguageModel):
 
     def initialize(self, module: nn.Module) -> None:
         super().initialize(module)
-        # Each block adds to the residual stream twice. This keeps its variance constant.
-        residual_std = INITIAL_STD / math.sqrt(2 * self.config.layers)
-        if isinstance(module, LlamaBlock):
-            nn.init.normal_(module.attention_out.weight, std=residual_std)
+        std = _initial_stds(self.config)
+        if isinstance(module, TokenEmbedding | Head):
+            wanted = std.embedding if module is self.embedding else std.head
+            module.weight.mul_(wanted / INITIAL_STD)  # which keeps the padding at zero
+        elif isinstance(module, FusedLinear):
+            module.weight.mul_(std.inner / INITIAL_STD)
+        elif isinstance(module, LlamaBlock):
+            nn.init.normal_(module.attention_out.weight, std=std.residual)
             if module.moe is None:
-                nn.init.normal_(module.mlp_out.weight, std=residual_std)
+                nn.init.normal_(module.mlp_out.weight, std=std.residual)
         elif isinstance(module, MixtureOfExperts):
             nn.init.normal_(module.router.weight, std=INITIAL_STD)
-            nn.init.normal_(module.experts.gate_up, std=INITIAL_STD)
-            nn.init.normal_(module.experts.down, std=residual_std)
+            nn.init.normal_(module.experts.gate_up, std=std.inner)
+            nn.init.normal_(module.experts.down, std=std.residual)
             if module.shared_out is not None:
-                nn.init.normal_(module.shared_out.weight, std=residual_std)
+                nn.init.normal_(module.shared_out.weight, std=std.residual)
+        if self.config.starts_with_induction:
+            self._start_with_induction(module, std.embedding)
+
+    def _start_with_induction(self, module: nn.Module, std: float) -> None:
+        if module is self.embedding:
+            induction.add_constant_channel(self.embedding.weight[: self.vocab_size], std)
+        elif isinstance(module, LlamaBlock) and module is self.blocks[0]:
+            weights = module.qkv.weight, module.attention_out.weight
+            induction.attend_to_previous_token(self.config, *weights, std)
+            for norm in filter(None, (module.query_norm, module.key_norm)):
+                nn.init.constant_(norm.weight, induction.SHARPNESS)
+        elif isinstance(module, LlamaBlock):
+            induction.match_previous_token(self.config, module.qkv.weight)
 
     def flops_per_token(self, seq_len: int) -> float:
         """A layer with a window counts as one with rows of that length, as in nanochat."""

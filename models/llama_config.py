@@ -20,7 +20,7 @@ MIXTURE_KEYS = (
 
 class LlamaConfig(ModelConfig):
     adjustable = frozenset(
-        {"rope_base", "rope_scaling", "extend_context", *WINDOW_KEYS, *BALANCE_KEYS}
+        {"rope_base", "rope_scaling", "extend_context", "init", *WINDOW_KEYS, *BALANCE_KEYS}
     )
 
     layers: int = Field(default=12, gt=0)
@@ -37,8 +37,14 @@ class LlamaConfig(ModelConfig):
     """Size of SwiGLU's inner layer; 0 is 8/3 of `width`, rounded up to a multiple of 64."""
     qk_norm: bool = False
     """Whether each head's queries and keys are normalized, which allows higher learning rates."""
+    key_shift: bool = False
+    """Whether each key is mixed with the one before it. transformers has no class for that."""
     tie_embeddings: bool = False
     """Whether the head shares the token embedding's weight."""
+    init: Literal["gpt2", "fan_in", "induction"] = "gpt2"
+    """The first weights. `gpt2` draws them at 0.02. `fan_in` draws embeddings at 1 and matrices at
+    1 / sqrt(`width`), and each block starts by adding nothing. `induction` is `fan_in`, with
+    attention that starts by finding what followed an earlier copy of the token."""
     norm_eps: float = Field(default=1e-5, gt=0)
     """RMSNorm's epsilon."""
     rope_base: float = Field(default=10_000.0, gt=1)
@@ -97,6 +103,11 @@ class LlamaConfig(ModelConfig):
         if self.sliding_window and "S" not in self.window_pattern[: self.layers]:
             raise ValueError("model.window_pattern: it gives no layer the window. Add an S.")
         return self
+
+    @property
+    def starts_with_induction(self) -> bool:
+        """It takes two layers, and shifted keys do the same work by themselves."""
+        return self.init == "induction" and self.layers > 1 and not self.key_shift
 
     @property
     def windows(self) -> list[int]:
