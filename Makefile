@@ -8,8 +8,8 @@ NULL_GPU := tests/cuda/null_gpu/run
 # A run starts a dozen Python processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-faults test-deploy test-k8s test-xla test-cuda test-gpu \
-	bench-gpu dry-run-gpu chaos docs constraints
+.PHONY: install demo lint test test-train test-e2e test-faults test-deploy test-k8s test-xla \
+	test-cuda test-gpu bench-gpu dry-run-gpu chaos docs constraints
 
 install: $(VENV)/installed
 
@@ -31,6 +31,12 @@ lint: install
 
 test: install .tools/minio .tools/triton .tools/llama.cpp
 	$(PYTEST)
+
+test-train: install .tools/minio .tools/triton
+	$(PYTEST) tests/train
+
+test-e2e: install .tools/minio
+	$(PYTEST) tests/e2e
 
 test-faults: install .tools/minio
 	$(PYTEST) tests/faults
