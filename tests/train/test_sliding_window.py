@@ -25,10 +25,11 @@ def test_a_window_that_crosses_ranks_trains_as_in_one_process(train, recipe, key
     assert_matches_one_process(train(**keys), recipe(**keys))
 
 
-def test_an_export_generates_alike_in_transformers_and_trains_on(train, tmp_path):
+def test_an_export_generates_alike_in_transformers_and_trains_on(train, tmp_path, capsys):
     run, folder = train(model=WINDOWED, cluster__zero=0), tmp_path / "export"
     with pytest.raises(SystemExit, match="0"):
         main(["export", run.url, str(folder)])
+    assert "drops the sliding window" in "".join(capsys.readouterr())
     ours, tokenizer = headrace.load(run.url)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
     prompt = transformers.AutoTokenizer.from_pretrained(folder)("the mill", return_tensors="pt")

@@ -36,8 +36,9 @@ class LoadInstructions:
     def caveats(self) -> list[str]:
         caveats = []
         if not self.in_transformers:
+            what = "this llama" if self.arch == "llama" else self.arch  # it has most
             needs = "" if self.arch in ARCHITECTURES else ", and that class must be importable"
-            caveats.append(f"transformers has no model like {self.arch}. Headrace loads it{needs}.")
+            caveats.append(f"transformers has no model like {what}. Headrace loads it{needs}.")
         if self.tokenizer_class is None:
             caveats.append("The model was trained on bare token ids, so it has no tokenizer.")
         elif self.in_transformers and self.tokenizer_class != "AutoTokenizer":

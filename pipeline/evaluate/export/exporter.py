@@ -71,6 +71,8 @@ def export(
     caveats = instructions.caveats()
     if spec.arch == "gpt" and spec.options["mlp_width"] != 4 * spec.options["width"]:
         caveats.append("llama.cpp cannot load it: it takes GPT-2's MLP to be four times the width.")
+    if spec.arch == "llama" and spec.options.get("sliding_window"):
+        caveats.append("llama.cpp's converter drops the sliding window, so results would differ.")
     return Export(destination.url, difference, instructions.code(destination.url), caveats)
 
 
