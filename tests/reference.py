@@ -36,9 +36,9 @@ def cosine(step, optim, steps):
 class PlainMuon(torch.optim.Optimizer):
     """As its paper gives it, one projection at a time, in double precision."""
 
-    def __init__(self, group, rows):
+    def __init__(self, group, rows, momentum):
         super().__init__([group], {"lr": 0})
-        self.rows = rows
+        self.rows, self.momentum = rows, momentum
 
     @torch.no_grad()
     def step(self):
@@ -47,8 +47,8 @@ class PlainMuon(torch.optim.Optimizer):
         if weight.grad is None:
             return
         velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-        velocity.mul_(0.95).add_(weight.grad)
-        direction = (weight.grad + 0.95 * velocity).double()
+        velocity.mul_(self.momentum).add_(weight.grad)
+        direction = (weight.grad + self.momentum * velocity).double()
         weight.mul_(1 - lr * group["weight_decay"])
         rows = self.rows * (len(weight) if weight.ndim == 3 else 1)  # a stack of experts
         parts, directions = (t.flatten(0, -2).split(rows) for t in (weight, direction))
@@ -70,7 +70,7 @@ def plain_optimizers(model, optim, settings_of=lambda name, rule: {}):
         if group.get("scale") == 0:
             parameter.requires_grad_(False)
         elif rule == "muon":
-            optimizers.append(PlainMuon(group, list(matrices[name])))
+            optimizers.append(PlainMuon(group, list(matrices[name]), optim.momentum))
         elif optim.name in ("adamw", "muon"):
             optimizers.append(torch.optim.AdamW([group], betas=optim.betas, eps=optim.eps))
         else:

@@ -1,11 +1,22 @@
-# The lowest loss for the time spent: Llama with QK-norm, trained by Muon. Set `size` and go.
-size: 12  # layers; 12 is about GPT-2 124M
-model: {arch: llama, qk_norm: true, tie_embeddings: true}
+# The lowest loss for the compute, in a model that exports as plain Qwen3. Set `size` and go.
+# `model.key_shift=true` can be lower still, but then only Headrace can load the model.
+size: 12  # layers; 12 has the blocks of GPT-2 124M
+model: {arch: llama, qk_norm: true, init: induction, rope_base: 100000}
 data:
   tokenizer: gpt2
   seq_len: 1024
   sources:
     - {dataset: HuggingFaceFW/fineweb-edu, subset: sample-100BT}
-optim: {name: muon, warmup: 20, schedule: wsd, decay_share: 0.6, min_lr: 0, betas: [0.9, 0.99]}
+optim:
+  name: muon
+  momentum: 0.9
+  betas: [0.8, 0.99]
+  warmup: 20
+  schedule: wsd
+  decay_share: 0.8
+  min_lr: 0
+  groups:
+    - {match: "embedding.*", lr_scale: 40, weight_decay: 0}  # it starts at 1, and not at 0.02
+    - {match: "head.*", lr_scale: 2}  # also the rate of an embedding that is tied to the head
 checkpoint: {every: 1000, minutes: 30}
 eval: {every: 250, holdout: 0.01}

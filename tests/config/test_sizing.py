@@ -40,7 +40,7 @@ def test_the_length_and_rate_follow_the_real_model(width, mlp_width, rate):
     config = transformers.Qwen3Config(
         **{"vocab_size": 50304, "hidden_size": width, "intermediate_size": mlp_width},
         **{"num_attention_heads": heads, "num_key_value_heads": heads, "head_dim": 64},
-        **{"num_hidden_layers": 12, "tie_word_embeddings": True},
+        **{"num_hidden_layers": 12, "tie_word_embeddings": False},
     )
     with torch.device("meta"):
         parameters = transformers.Qwen3ForCausalLM(config).num_parameters()
@@ -57,7 +57,7 @@ def test_the_length_and_rate_follow_the_real_model(width, mlp_width, rate):
         (["train.steps=4"], 256, 0.0033),
         (["train.steps=100k"], 1024, 0.0033),
         (["train.tokens=1M"], 2, 0.0033),
-        (["train.batch_size=128"], 128, 0.0023),
+        (["train.batch_size=128"], 128, 0.0022),
         (["train.batch_size=1"], 1, 0.0016),
         (["optim.lr_factor=2"], 256, 0.0066),
         (["optim.name=adamw"], 256, 6e-4),

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 import headrace
+from headrace.models.zoo import ModelSpec
 from headrace.pipeline.config.parsing import dump_yaml, parse_file
 from headrace.pipeline.data.trace import trace_rows
 from headrace.pipeline.errors import UserError
 from headrace.pipeline.store.formats import FORMAT_VERSION
+from headrace.pipeline.store.run import RunFolder
 from headrace.pipeline.tracking.exporter import MlflowExporter
 from headrace.pipeline.train.driver.existing_run import load_for_run, open_run
 from headrace.pipeline.train.replay import stream_near
@@ -69,6 +71,20 @@ def test_the_command_that_began_a_run_continues_it(name, project, monkeypatch):
     recipe, *overrides = train_arguments(CASES[name], CASES[name]["ends_at"])
     gloo.train(ranks, load_for_run(recipe, overrides))
     assert_as_released(folder / "runs" / name)
+
+
+@pytest.mark.parametrize("key", ["branch_from", "init_from"])
+def test_what_starts_from_an_old_speedrun_keeps_its_model(key, project, monkeypatch):
+    folder, ranks = project
+    monkeypatch.chdir(folder)
+    recipe, *overrides = train_arguments(CASES["speedrun"], CASES["speedrun"]["ends_at"])
+    parent = RunFolder(str(folder / "runs/speedrun"))
+    step = parent.checkpoints.steps()[0]
+    overrides += [f"name={key}", f"{key}=runs/speedrun@{step}"]
+    child = gloo.train(ranks, load_for_run(recipe, overrides))
+    models = [ModelSpec.model_validate(run.info().model).config() for run in (child, parent)]
+    assert models[0] == models[1]
+    assert child.recipe().optim == parent.recipe().optim
 
 
 @pytest.mark.parametrize("name", ["speedrun", "own"])

@@ -25,7 +25,7 @@ FULL_SIZE = {
     "llama-70b": (128256, 70554),
     "moe-7b": (50257, 6919),
     "nanogpt-fineweb": (50257, 16.1),
-    "speedrun": (50257, 123.6),
+    "speedrun": (50257, 162.2),
 }
 FROM_WEIGHTS = ["gpt2-chat", "gpt2-long"]
 ATTENTION = {"model.layers": 1, "model.width": 16, "model.heads": 2}

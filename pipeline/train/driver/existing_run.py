@@ -1,17 +1,19 @@
 """Finds the run that a command continues, and refuses a recipe that would change it."""
 
+import contextlib
+
 from headrace.pipeline.config.compare import differences
 from headrace.pipeline.config.load import Overrides, RecipeSource, load_recipe, recipe_keys
-from headrace.pipeline.config.recipe import Recipe
+from headrace.pipeline.config.recipe import LATEST_DEFAULTS, Recipe
 from headrace.pipeline.errors import UserError
 from headrace.pipeline.loading.run_tokenizer import run_tokenizer
 from headrace.pipeline.offline import turn_telemetry_off
 from headrace.pipeline.store.listing import SWEEP_FILE
-from headrace.pipeline.store.run import RunFolder
+from headrace.pipeline.store.run import RunFolder, split_steps
 from headrace.pipeline.store.storage import StorageError
 from headrace.pipeline.train.driver.branch import open_parent
 from headrace.pipeline.train.driver.epochs import with_length
-from headrace.pipeline.train.driver.paths import storage_url
+from headrace.pipeline.train.driver.paths import locate_run, storage_url
 from headrace.pipeline.train.driver.tokenizer_choice import first_tokenizer
 
 
@@ -35,7 +37,23 @@ def load_for_run(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
 
 def load_for_new_run(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
     """Loads a recipe whatever the storage holds. `size` is measured with the real tokenizer."""
-    return with_length(load_recipe(source, overrides, vocabulary=_vocabulary))
+    defaults = _defaults_for_new_run(source, overrides)
+    return with_length(load_recipe(source, overrides, defaults, _vocabulary))
+
+
+def _defaults_for_new_run(source: RecipeSource, overrides: Overrides) -> int:
+    """The latest, unless the run starts from an older one whose built-in model has changed."""
+    keys = recipe_keys(source, overrides)
+    start = keys.get("branch_from") or keys.get("init_from")
+    if not isinstance(start, str):
+        return LATEST_DEFAULTS
+    with contextlib.suppress(UserError, StorageError):  # it may be no run; preflight will tell
+        run = RunFolder(split_steps(locate_run(start))[0])
+        if run.exists():
+            earlier = run.recipe().defaults
+            if recipe_keys(source, overrides, earlier).get("model") != keys.get("model"):
+                return earlier
+    return LATEST_DEFAULTS
 
 
 def _stored_vocabulary(run: RunFolder) -> int:
