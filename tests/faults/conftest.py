@@ -10,9 +10,12 @@ from tests.recipes import tiny_recipe
 from tests.services import wait_until
 from tests.train import gloo
 
-STEPS = 450
-"""More than the ranks fetch ahead. They take minutes while the file `slow` exists."""
+STEPS = 200
+"""They take minutes while the file `slow` exists."""
 RUN = {"train.steps": STEPS, "model.dropout": 0.1, "optim.lr": 1e-3, "checkpoint.every": 10}
+# Every step has five rows. But the ranks fetch ahead by the final batch size, and with this one
+# that is a few steps, so they soon notice a fault in the data stage.
+RUN |= {"train.batch_size": 8192, "train.ramp.start": 5, "train.ramp.every": 10**6}
 
 
 class PacedProject(Project):

@@ -17,7 +17,7 @@ class Paced(GPT):
         if Path("slow").exists():
             # Ever slower, so that on a busy machine the run still outlasts what the test does.
             self.passes += 1
-            time.sleep(min(1, max(0.2, self.passes / 400)))
+            time.sleep(max(0.2, self.passes / 150))
             if os.environ.get("RANK") == "0":
                 with Path("passes").open("a") as passes:
                     passes.write(".")

@@ -27,9 +27,8 @@ def test_a_killed_worker_data_actor_and_batch_server(project, cluster, undisturb
     for title, starts in (("RayTrainWorker", 2), ("MapWorker", 2), ("BatchServer", 3)):
         launch.wait_for_a_save()
         os.kill(cluster.pids(title)[-1], signal.SIGKILL)
-        if title == "BatchServer":
-            project.hurry()  # the ranks use up what they have fetched before they notice
         launch.wait_for("Starting ", starts)
+    project.hurry()
     output = launch.ends_with(0)
     assert "died or lost its node" in output
     restarts = project.status()["resumed_from"]
