@@ -5,6 +5,7 @@ import re
 import signal
 
 from headrace.pipeline.store.run import RunFolder
+from headrace.pipeline.train.driver.worker_group import _KILL_SECONDS
 from tests.faults.conftest import STEPS
 from tests.recipes import assert_same_run, events
 from tests.services import wait_until
@@ -82,6 +83,14 @@ def test_every_way_to_stop_saves_first_and_the_same_command_goes_on(project, und
     project.launch().ends_with(0)
     assert project.status()["resumed_from"] == stops == sorted(set(stops))
     assert_same_run(run, undisturbed(1))
+
+
+def test_a_signal_during_a_start_does_not_wait_for_ray_train(project):
+    launch = project.launch("cluster.workers=2")
+    launch.wait_for("Starting ")
+    launch.process.terminate()
+    launch.process.wait(_KILL_SECONDS - 1)
+    assert "SIGTERM stopped the run" in launch.ends_with(1)
 
 
 def test_a_frozen_driver_loses_its_lease_and_cannot_commit(project, undisturbed):

@@ -123,7 +123,8 @@ class Attempt:
             finally:
                 relay.release_workers.remote()
                 is_last = lost is not None and lost.kind == "fatal"
-                group.stop(gently=len(self._exits) == layout.workers, is_last=is_last)
+                gently, has_started = len(self._exits) == layout.workers, bool(self.workers)
+                group.stop(gently, has_started, is_last)
 
     def _watch(
         self, relay: Any, server: Any, group: WorkerGroup, should_stop: Callable[[], bool]
@@ -292,7 +293,8 @@ class Attempt:
             return AttemptResult("crash", text, details, (min(dead),))
         if self._failure:
             return self._failure.result
-        return AttemptResult.of_lost_process("The workers did not start", details)
+        what = "Ray Train lost the workers" if self.workers else "The workers did not start"
+        return AttemptResult.of_lost_process(what, details)
 
     def _stacks(self, stall: Stall, server: Any) -> str:
         if stall.rank is None:

@@ -37,7 +37,7 @@ class WorkerGroup(threading.Thread):
         except Exception as error:
             self.error = error
 
-    def stop(self, gently: bool, is_last: bool = False) -> None:
+    def stop(self, gently: bool, has_started: bool, is_last: bool = False) -> None:
         """Removing their placement group ends the workers, whatever they are stuck in.
 
         With `is_last` no attempt follows, so Ray Train is not waited for if it hangs.
@@ -47,6 +47,8 @@ class WorkerGroup(threading.Thread):
         while True:
             with contextlib.suppress(ValueError):  # it is gone, or has not been made yet
                 remove_placement_group(get_placement_group(self._group_name))
+                if not has_started:  # Ray Train may wait on for workers that can no longer come
+                    deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
             if not self.is_alive() or time.monotonic() > deadline:
                 return
             self.join(0.2)
