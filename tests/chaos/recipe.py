@@ -45,7 +45,7 @@ def chaos_recipe(folder, steps, zero):
         },
         # The ranks fetch a number of tokens ahead. The ramp never gets to this batch size, but
         # with it that is a few steps, as in a real run, and so a fault in the data stage is felt.
-        "train": {"steps": steps, "batch_size": 8192, "ramp": ramp},
+        "train": {"steps": steps, "batch_size": 8192, "micro_batch": 8, "ramp": ramp},
         "optim": {"name": "muon", "lr": 1e-2, "warmup": 10},
         "guard": {"spike": "rollback", "window": 20, "sigmas": 6, "lookback": LOOKBACK},
         "eval": {"sources": [{"path": str(held_out)}], "every": 50},
