@@ -145,6 +145,21 @@ def test_a_suspect_node_is_left_out_only_when_the_others_have_room(recipe, monke
     assert said == ["The node at a is left out: it keeps lagging or failing."]
 
 
+def test_a_data_actor_that_leaves_a_lost_node_does_not_make_the_workers_wait(recipe):
+    class LastNode(Nodes):
+        device = "cpu"
+
+        def nodes(self):
+            return [{"NodeID": "a", "NodeManagerAddress": "a", "Resources": {"CPU": 2}}]
+
+        def _free_by_node(self):
+            return {"a": {"CPU": 1 + self.kept_cpus.get("a", 0)}}  # the actor has the other
+
+    scheduler = ElasticScheduler(LastNode("a"), recipe(), lambda: None, print)
+    scheduler.kept_cpus = iter([{"lost": 1}, {"a": 1}]).__next__
+    assert scheduler.wait_for_resources(iter([False, False, True]).__next__).workers == 1
+
+
 @pytest.mark.parametrize(
     ("sizes", "apart"),
     [((8,), []), ((8, 2), []), ((2, 8), ["a"]), ((4, 4, 2), ["a"]), ((2, 2, 4), ["a", "b"])],

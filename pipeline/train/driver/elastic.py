@@ -39,7 +39,7 @@ class ElasticScheduler:
         self._avoided: tuple[str, ...] = ()
         self.strikes = NodeStrikes()
         """The supervisor adds to these."""
-        self.kept_cpus: dict[str, int] = {}
+        self.kept_cpus: Callable[[], dict[str, int]] = dict
         """By node, those of the data actors that the next attempt will keep."""
         self.resize_reason: str | None = None
         """Why the workers should save and be started anew."""
@@ -55,7 +55,6 @@ class ElasticScheduler:
 
     def wait_for_resources(self, should_stop: Callable[[], bool]) -> Layout | None:
         """None if told to stop first."""
-        self._cluster.kept_cpus = self.kept_cpus
         try:
             return self._wait_for_resources(should_stop)
         finally:
@@ -66,6 +65,8 @@ class ElasticScheduler:
         self._ask_autoscaler()
         has_said = False
         while not should_stop():
+            # Each time: Ray learns late that a node has died, and then moves its data actors.
+            self._cluster.kept_cpus = self.kept_cpus()
             waited = time.monotonic() - began
             layout = self._fit(self._cluster.free_resources())
             if layout and (waited > _SETTLE_SECONDS or self._cannot_improve(layout)):

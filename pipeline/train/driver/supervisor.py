@@ -53,6 +53,7 @@ class Supervisor:
         renewer.lease.bind(prepared.info.id)
         self._damaged: dict[int, str] = {}
         self._data = DataPipeline(display.log)
+        scheduler.kept_cpus = self._data.check
         self._failures = 0
         self._bad_read_backs = 0  # apart, since each comes with a save, which resets `_failures`
         self._strikes = scheduler.strikes = NodeStrikes()
@@ -87,7 +88,6 @@ class Supervisor:
         for number in itertools.count(1):
             skipped = self._retry(lambda: current_skips(self._run, self._recipe))
             checkpoint = self._find_checkpoint(skipped)
-            self._scheduler.kept_cpus = self._data.check()
             layout = self._scheduler.wait_for_resources(self._renewer.should_stop)
             if layout is None:
                 break
