@@ -27,17 +27,18 @@ MANUALS |= {"eval.sources": [{"path": "held.jsonl"}]}
 PLAYS: Keys = {"data.sources": [{"path": "train.txt"}], "data.tokenizer": "bytes"}
 PLAYS |= {"eval.sources": [{"path": "held.txt"}]}
 
-NO_GROUPS: Keys = {"model.init": "gpt2", "model.tie_embeddings": True, "optim.groups": []}
+TIED: Keys = {"model.tie_embeddings": True, "optim.groups": []}
+OLD_MODEL: Keys = TIED | {"model.init": "gpt2"}
 OLD_MOMENTUM: Keys = {"optim.momentum": 0.95, "optim.betas": [0.9, 0.99]}
-FIRST_RELEASE = NO_GROUPS | OLD_MOMENTUM | {"model.rope_base": 10_000, "optim.decay_share": 0.6}
+FIRST_RELEASE = OLD_MODEL | OLD_MOMENTUM | {"model.rope_base": 10_000, "optim.decay_share": 0.6}
 BOTH = {"0.1.0": FIRST_RELEASE, "speedrun": {}}
 WITHOUT = {
-    "No induction heads": {"model.init": "fan_in"},
-    "Nor fan-in weights and an untied head with its own rates": NO_GROUPS,
+    "init: fan_in": {"model.init": "fan_in"},
+    "A tied head, at the common rate": TIED,
+    "That, and init: gpt2": OLD_MODEL,
     "Momentum 0.95, beta1 0.9": OLD_MOMENTUM,
     "RoPE base 10,000": {"model.rope_base": 10_000},
     "Decay over 60% of the steps": {"optim.decay_share": 0.6},
-    "With key_shift": {"model.key_shift": True},
     "0.1.0": FIRST_RELEASE,
 }
 RATES = {
@@ -87,7 +88,7 @@ def compare(name: str) -> None:
     keys = SMALL | shared | {"name": name}
     varied = list(dict.fromkeys(key for changes in variants.values() for key in changes))
     recipe = load_recipe("speedrun", keys).model_dump(mode="json")
-    recipe["model"] = {"tie_embeddings": False, "key_shift": False} | recipe["model"]
+    recipe["model"] = {"tie_embeddings": False} | recipe["model"]
 
     def value(changes: Keys, key: str) -> Any:
         section, field = key.split(".")

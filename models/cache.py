@@ -13,7 +13,6 @@ class LayerCache:
 
     def __init__(self) -> None:
         self.state: Any = None
-        self.last_key: Any = None  # before it was shifted, for `model.key_shift`
 
 
 class Cache:

@@ -9,10 +9,9 @@ from headrace.models import induction
 from headrace.models.base import INITIAL_STD, LanguageModel
 from headrace.models.cache import Cache, LayerCache
 from headrace.models.layers import rope
-from headrace.models.layers.attention import Mask, SplitMask, attend, token_positions, window_mask
-from headrace.models.layers.context import UNSPLIT, stretch
+from headrace.models.layers.attention import Mask, attend, token_positions, window_mask
+from headrace.models.layers.context import stretch
 from headrace.models.layers.experts import Experts, MixtureOfExperts, Router
-from headrace.models.layers.key_shift import KeyShift
 from headrace.models.layers.linear import FusedLinear, RowLinear
 from headrace.models.layers.vocabulary import Head, TokenEmbedding, padded
 from headrace.models.llama_adapter import LlamaAdapter
@@ -43,7 +42,6 @@ class LlamaBlock(nn.Module):
         self.head_width = config.head_width
         self.attention_norm = RMSNorm(width, eps)
         self.qkv = FusedLinear(width, (queries, keys, keys), bias=False)
-        self.key_shift = KeyShift(keys) if config.key_shift else None
         self.query_norm = HeadNorm(config.head_width, eps) if config.qk_norm else None
         self.key_norm = HeadNorm(config.head_width, eps) if config.qk_norm else None
         self.attention_out = RowLinear(queries, width, bias=False)
@@ -54,19 +52,10 @@ class LlamaBlock(nn.Module):
             self.mlp_out = RowLinear(config.mlp_width, width, bias=False)
 
     def forward(
-        self,
-        x: Tensor,
-        positions: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        mask: Mask,
-        cache: LayerCache | None,
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: LayerCache | None
     ) -> Tensor | tuple[Tensor, Choices]:
-        query, key, value = self.qkv.parts(self.attention_norm(x))
-        if self.key_shift is not None:
-            row_group = mask.group if isinstance(mask, SplitMask) else UNSPLIT
-            key = self.key_shift(key, positions, row_group, cache)
-        query, key, value = (p.unflatten(2, (-1, self.head_width)) for p in (query, key, value))
+        projections = self.qkv.parts(self.attention_norm(x))
+        query, key, value = (p.unflatten(2, (-1, self.head_width)) for p in projections)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)  # [B, T, H, d]
         query, key = rope.rotate(query, cos, sin), rope.rotate(key, cos, sin)
@@ -172,8 +161,8 @@ class Llama(LanguageModel):
         x = self.embedding(stretch(tokens, group))  # [B, T, D]
         choices = []
         for index, block in enumerate(self.blocks):
-            mask, seen = masks[self.windows[index]], cache.layer(index) if cache else None
-            x = self.run_block(block, x, positions, cos, sin, mask, seen)
+            mask = masks[self.windows[index]]
+            x = self.run_block(block, x, cos, sin, mask, cache.layer(index) if cache else None)
             if config.experts:
                 x, chosen = x
                 choices.append(chosen)

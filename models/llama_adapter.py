@@ -64,7 +64,6 @@ class LlamaAdapter(StateDictAdapter):
             "model.layers.{}.self_attn.k_proj",
             "model.layers.{}.self_attn.v_proj",
         ),
-        "blocks.{}.key_shift": "model.layers.{}.self_attn.key_shift",
         "blocks.{}.query_norm": "model.layers.{}.self_attn.q_norm",
         "blocks.{}.key_norm": "model.layers.{}.self_attn.k_norm",
         "blocks.{}.attention_out": "model.layers.{}.self_attn.o_proj",
@@ -140,7 +139,6 @@ class LlamaAdapter(StateDictAdapter):
             "kv_heads": keys * heads // queries,
             "mlp_width": inner,
             "qk_norm": "model.layers.0.self_attn.q_norm.weight" in shapes,
-            "key_shift": "model.layers.0.self_attn.key_shift.weight" in shapes,
         }
         defaults = {"tie_embeddings": "lm_head.weight" not in shapes}
         return InferredModel({**defaults, **options, **from_shapes}, vocab_size, None)
@@ -176,8 +174,6 @@ class LlamaAdapter(StateDictAdapter):
 
 
 def _model_type(config: LlamaConfig) -> str | None:
-    if config.key_shift:
-        return None
     has_two_kinds = len(set(config.windows)) > 1
     if not config.experts:
         windowed = "ministral" if has_two_kinds else "mistral"

@@ -37,8 +37,6 @@ class LlamaConfig(ModelConfig):
     """Size of SwiGLU's inner layer; 0 is 8/3 of `width`, rounded up to a multiple of 64."""
     qk_norm: bool = False
     """Whether each head's queries and keys are normalized, which allows higher learning rates."""
-    key_shift: bool = False
-    """Whether each key is mixed with the one before it. transformers has no class for that."""
     tie_embeddings: bool = False
     """Whether the head shares the token embedding's weight."""
     init: Literal["gpt2", "fan_in", "induction"] = "gpt2"
@@ -106,8 +104,8 @@ class LlamaConfig(ModelConfig):
 
     @property
     def starts_with_induction(self) -> bool:
-        """It takes two layers, and shifted keys do the same work by themselves."""
-        return self.init == "induction" and self.layers > 1 and not self.key_shift
+        """It takes two layers."""
+        return self.init == "induction" and self.layers > 1
 
     @property
     def windows(self) -> list[int]:

@@ -50,14 +50,6 @@ def gather_heads(
     return query, key, value
 
 
-def previous_stretch_end(x: Tensor, group: Group) -> Tensor:
-    """The position [B, 1, ...] before this rank's stretch `x`. For rank 0, the row's last."""
-    last = x[:, -1:]
-    if group.size == 1:
-        return last
-    return _all_to_all(last.expand(group.size, *last.shape), group)[group.rank - 1]
-
-
 def key_copies(key_heads: int, ranks: int) -> int:
     """How often each key and value head is repeated, so that the ranks get as many each."""
     return ranks // math.gcd(ranks, key_heads)

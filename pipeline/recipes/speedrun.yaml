@@ -1,5 +1,4 @@
 # The lowest loss for the compute, in a model that exports as plain Qwen3. Set `size` and go.
-# `model.key_shift=true` can be lower still, but then only Headrace can load the model.
 size: 12  # layers; 12 has the blocks of GPT-2 124M
 model: {arch: llama, qk_norm: true, init: induction, rope_base: 100000}
 data:

@@ -72,7 +72,6 @@ UNCOMPILED = [
     Case.parse(f"gpt2-cosmopedia cluster.offload=true model.layers=2 {EAGER}"),
     Case.parse(f"gss-c4 {EAGER}"),
     Case.parse(f"decoder-synthetic {EAGER}"),
-    Case.parse(f"speedrun --ranks 2 size=4 model.key_shift=true {EAGER}"),
 ]
 
 ALL = [*COMPILED, *UNCOMPILED]

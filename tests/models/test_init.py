@@ -55,7 +55,8 @@ def test_an_untrained_model_attends_to_what_followed_an_earlier_copy(more):
         assert torch.stack(by_distance).argmax() == 23
 
 
-@pytest.mark.parametrize("more", [{"layers": 1}, {"key_shift": True}], ids=str)
-def test_induction_is_fan_in_where_it_has_no_work(more):
-    ours, plain = (fresh(INDUCTION | more | {"init": init})[1] for init in ("induction", "fan_in"))
+def test_with_one_layer_induction_is_fan_in():
+    ours, plain = (
+        fresh(INDUCTION | {"layers": 1, "init": init})[1] for init in ("induction", "fan_in")
+    )
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=0, rtol=0)

@@ -20,10 +20,6 @@ TINY = {
         **{"arch": "llama", "layers": 2, "heads": 4, "kv_heads": 2, "width": 32},
         **{"sliding_window": 8, "window_pattern": "SL"},
     },
-    "llama-shift": {
-        **{"arch": "llama", "layers": 2, "heads": 4, "kv_heads": 2, "width": 32},
-        **{"qk_norm": True, "key_shift": True},
-    },
     "llama-moe": {"arch": "llama", "layers": 2, "heads": 4, "width": 32, **EXPERTS},
     "gss": {"arch": "gss", "layers": 2, "width": 32, "channels": 16, "states": 24},
     "hf-qwen2": {"arch": "hf", "config": {"model_type": "qwen2", **SIZES, **HEADS}},

@@ -27,7 +27,7 @@ def train(ranks, tmp_path):
     return lambda **keys: gloo.train(ranks, tiny_recipe(tmp_path, **XLA | keys))
 
 
-@pytest.mark.parametrize("arch", ["gpt", "llama", "llama-shift", "hf-qwen2"])
+@pytest.mark.parametrize("arch", ["gpt", "llama", "hf-qwen2"])
 def test_two_replicas_follow_the_plain_loop(train, tmp_path, arch):
     keys = {"model": TINY[arch], "optim.lr": 3e-3, "eval.holdout": 0.2}
     run = train(**keys, cluster__workers=2, sample__every=12, sample__max_tokens=3)
