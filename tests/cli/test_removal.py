@@ -224,6 +224,8 @@ def test_the_same_in_a_bucket(trained, cli, bucket):
     assert [run["name"] for run in listed] == ["fast", "faster", "plain", "slow"]
     assert fast["bytes"] == headrace.runs(trained)[0]["bytes"]
     assert "optim.lr" in cli("compare", fast["run"], trained / "slow").out
+    storage.write("fast/logs/000009.log", b"first\nlast\n")
+    assert cli("logs", fast["run"], "-n", 1, "--follow").out == "last\n"
     cli("prune", fast["run"], "--yes")
     torch.testing.assert_close(weights(fast["run"]), weights(trained / "fast"), rtol=0, atol=0)
     cli("rm", fast["run"], "--yes")
