@@ -79,7 +79,8 @@ def test_the_survivors_save_the_step_before(survive, faults, keys):
     assert said.startswith("Emergency save of step 7, by rank")
 
 
-def test_the_checkpoint_is_the_one_that_all_ranks_would_have_saved(survive, train, tmp_path):
+def test_the_checkpoint_is_the_one_that_all_ranks_would_have_saved(survive, train, ranks, tmp_path):
+    ranks.close()  # ZeRO-3 leaves its own `linear` in a process, and in fp16 that rounds otherwise
     keys = marked_at(tmp_path, "!", 6, 7) | {"train.precision": "fp16", "guard.spike": "skip"}
     run, _ = survive([Fault(0, 5, SEND, "mute"), Fault(0, 8)], keys)
     usual = train(**PLAIN | keys, name="usual", train__stop_at=7)

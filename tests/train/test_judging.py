@@ -1,5 +1,6 @@
 """Scores before and during training, of every checkpoint, and of a mean of checkpoints."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -82,12 +83,10 @@ def test_tasks_never_hold_up_a_step_and_retention_waits_for_them(folder, ranks, 
     keys = {"eval.tasks": task, "eval.tasks_every": 5, "eval.at_start": True}
     keys |= {"checkpoint.every": 3, "checkpoint.keep": 1, "init_from": f"{base.url}@4"}
     recipe = tiny_recipe(folder, name="tasks", **keys)
-    run, direct = run_of(recipe), {}
+    run, copy = run_of(recipe), folder / "copy"
 
     def slow(job):
         assert released.wait(120)
-        model = f"{run.url}@{job.step}" if job.step else f"{base.url}@4"
-        direct[job.step] = as_json("eval", model, "--tasks", task, "--no-record")["tasks"]
         return score(job, "cpu")
 
     with ThreadPoolExecutor(1) as pool:
@@ -95,11 +94,18 @@ def test_tasks_never_hold_up_a_step_and_retention_waits_for_them(folder, ranks, 
         try:
             wait_until(lambda: training.done() or run.checkpoints.steps() == [5, 10, 12])
             assert (run.checkpoints.steps(), run.results()) == ([5, 10, 12], [])
+            shutil.copytree(f"{run.url}/checkpoints", copy / "checkpoints")  # before retention
         finally:
             released.set()
         training.result()
     found = {r["step"]: r["metrics"]["eval/tasks/cloze/perplexity"] for r in run.results()}
-    assert found == {step: direct[step]["cloze"]["perplexity"] for step in (0, 5, 10, 12)}
+    # Only now, since a command takes over standard output, where the run was printing.
+    shutil.copytree(run.url, copy, dirs_exist_ok=True)
+    models = {0: f"{base.url}@4"} | {step: f"{copy}@{step}" for step in (5, 10, 12)}
+    for step, model in models.items():
+        direct = as_json("eval", model, "--tasks", task, "--no-record")["tasks"]
+        assert found[step] == direct["cloze"]["perplexity"]
+    assert found.keys() == models.keys()
     assert len(set(found.values())) == 4
     assert run.checkpoints.steps() == [12]
 
