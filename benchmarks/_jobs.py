@@ -36,6 +36,13 @@ TINY_MIXTURES_PEER = TINY_MIXTURE | {"model": _ATTENTION | {"mlp_width": 128}}
 """The dense model of the same active size."""
 
 
+def write_split(text: str, folder: Path) -> None:
+    """Writes the first 90% of `text` to train.txt, and the rest to held.txt."""
+    cut = len(text) * 9 // 10
+    (folder / "train.txt").write_text(text[:cut], "utf-8")
+    (folder / "held.txt").write_text(text[cut:], "utf-8")
+
+
 def start_job(recipe: Recipe) -> tuple["subprocess.Popen[bytes]", RunFolder]:
     file = Path(recipe.storage, f"{recipe.name}.yaml")
     file.write_text(dump_yaml(recipe.model_dump(mode="json")))

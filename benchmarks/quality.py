@@ -11,6 +11,7 @@ from benchmarks._jobs import (
     TINY_SHAKESPEARE,
     print_table,
     run_job,
+    write_split,
 )
 from headrace.pipeline.config.load import load_recipe
 
@@ -52,9 +53,8 @@ COMPARISONS: dict[str, Variants] = {
 
 
 def train_all(variants: Variants, text: str, folder: Path) -> dict[str, list[dict[str, Any]]]:
-    cut, curves = len(text) * 9 // 10, {}
-    (folder / "train.txt").write_text(text[:cut], "utf-8")
-    (folder / "held.txt").write_text(text[cut:], "utf-8")
+    write_split(text, folder)
+    curves = {}
     for number, (name, (base, change)) in enumerate(variants.items()):
         keys = {"name": f"job-{number}", "storage": str(folder), "checkpoint.every": 0}
         held = {"sources": [{"path": str(folder / "held.txt")}]}

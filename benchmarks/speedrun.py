@@ -13,7 +13,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 import headrace
-from benchmarks._jobs import print_table
+from benchmarks._jobs import print_table, write_split
 from headrace.pipeline.config.load import load_recipe
 
 Keys = dict[str, Any]
@@ -76,13 +76,6 @@ def write_manuals(packages: Path) -> None:
     wrapped.save_pretrained("tokenizer")
 
 
-def write_plays(file: Path) -> None:
-    text = file.read_text("utf-8")
-    cut = len(text) * 9 // 10
-    Path("train.txt").write_text(text[:cut], "utf-8")
-    Path("held.txt").write_text(text[cut:], "utf-8")
-
-
 def compare(name: str) -> None:
     shared, variants, seeds = COMPARISONS[name]
     keys = SMALL | shared | {"name": name}
@@ -118,7 +111,7 @@ def main() -> None:
     if options.manuals:
         write_manuals(options.manuals)
     if options.plays:
-        write_plays(options.plays)
+        write_split(options.plays.read_text("utf-8"), Path())
     for name in options.comparisons:
         compare(name)
 
