@@ -18,12 +18,12 @@ class ParameterGroup(Section):
     match: str = Field(default="*", min_length=1)
     """A glob on parameter names, such as `embedding.*` or `blocks.[0-3].*`."""
     optimizer: Literal["adamw", "muon"] | None = None
-    """Only the parameters that this optimizer updates. Null is both."""
+    """Matches only the parameters that this optimizer updates. Null matches those of both."""
     lr_scale: float | None = Field(default=None, ge=0)
     """Multiplies the learning rate. 0 freezes the parameters, which then need no optimizer
     state."""
     weight_decay: float | None = Field(default=None, ge=0)
-    """Instead of `optim.weight_decay`. It applies to norms and biases too."""
+    """Replaces `optim.weight_decay`. Unlike that, it also applies to norms and biases."""
 
     @model_validator(mode="after")
     def _sets_something(self) -> Self:
@@ -49,9 +49,10 @@ class OptimConfig(Section):
     min_lr: float | None = Field(default=None, ge=0)
     """The learning rate of the last step. Null is a tenth of `lr`."""
     warmup: Whole | Annotated[float, Field(gt=0, lt=1)] = 100
-    """Steps over which the rate rises to `lr`. A number under 1 is a share of all steps."""
+    """The number of warm-up steps. A number under 1 is a share of all the steps."""
     rewarmup: Whole = 0
-    """For a branch: steps over which the rate moves from its parent's to the schedule's."""
+    """For a branch: the number of steps over which the learning rate moves from its parent's
+    last rate to that of its own schedule."""
     schedule: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
     """After the warm-up: `cosine`, `linear`, `constant`, or `wsd`, which holds `lr` and then
     falls in a straight line."""
@@ -64,12 +65,12 @@ class OptimConfig(Section):
     momentum: Beta = 0.95
     """Muon's momentum."""
     weight_decay: float = Field(default=0.1, ge=0)
-    """Decay of matrices and embeddings. Norms and biases get none."""
+    """The weight decay of matrices and embeddings. Norms and biases get none."""
     clip: float = Field(default=1.0, ge=0)
-    """The largest gradient norm. 0 is no clipping."""
+    """Clips the gradient to this norm. 0 turns clipping off."""
     groups: list[ParameterGroup] = []
-    """Learning rate and decay by parameter name. Where two entries set the same thing for a
-    parameter, the later one wins."""
+    """Sets the learning rate and weight decay by parameter name. If two entries set the same
+    option for a parameter, the later one wins."""
 
     @field_validator("name")
     @classmethod
