@@ -26,25 +26,24 @@ MANUALS: Keys = {"data.sources": [{"path": "train.jsonl"}], "data.tokenizer": "t
 MANUALS |= {"eval.sources": [{"path": "held.jsonl"}]}
 PLAYS: Keys = {"data.sources": [{"path": "train.txt"}], "data.tokenizer": "bytes"}
 PLAYS |= {"eval.sources": [{"path": "held.txt"}]}
+CODE: Keys = {"data.sources": [{"builtin": "python-source"}], "data.tokenizer": "tokenizer"}
+CODE |= {"eval.holdout": 0.05}
 
 TIED: Keys = {"model.tie_embeddings": True, "optim.groups": []}
 OLD_MODEL: Keys = TIED | {"model.init": "gpt2"}
-OLD_MOMENTUM: Keys = {"optim.momentum": 0.95, "optim.betas": [0.9, 0.99]}
-FIRST_RELEASE = OLD_MODEL | OLD_MOMENTUM | {"model.rope_base": 10_000, "optim.decay_share": 0.6}
+FIRST_RELEASE = OLD_MODEL | {"model.rope_base": 10_000}
 BOTH = {"0.1.0": FIRST_RELEASE, "speedrun": {}}
 WITHOUT = {
     "init: fan_in": {"model.init": "fan_in"},
     "A tied head, at the common rate": TIED,
     "That, and init: gpt2": OLD_MODEL,
-    "Momentum 0.95, beta1 0.9": OLD_MOMENTUM,
     "RoPE base 10,000": {"model.rope_base": 10_000},
-    "Decay over 60% of the steps": {"optim.decay_share": 0.6},
     "0.1.0": FIRST_RELEASE,
 }
 RATES = {
     f"Width {width}, lr_factor {factor}": {"model.width": width, "optim.lr_factor": factor}
     for width in (64, 256)
-    for factor in (0.5, 1.0, 2.0, 4.0)
+    for factor in (1.0, 2.0, 4.0, 8.0, 16.0)
 }
 BYTES: Keys = {"data.tokenizer": "bytes"}
 SHORT: Keys = {"size": 2, "model.mlp_width": 0, "data.seq_len": 128, "train.steps": 300}
@@ -52,7 +51,8 @@ SHORT: Keys = {"size": 2, "model.mlp_width": 0, "data.seq_len": 128, "train.step
 COMPARISONS: dict[str, tuple[Keys, dict[str, Keys], int]] = {
     "seeds": (MANUALS, {"speedrun": {}}, 3),
     "techniques": (MANUALS, WITHOUT, 1),
-    "corpus": (PLAYS, BOTH, 1),
+    "code": (CODE, BOTH, 1),
+    "plays": (PLAYS, BOTH, 1),
     "size": (MANUALS | {"size": 3, "model.width": 192, "model.mlp_width": 0}, BOTH, 1),
     "rates": (MANUALS | BYTES | SHORT, RATES, 1),
 }
@@ -104,7 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparisons", nargs="*", help=f"any of {', '.join(COMPARISONS)}")
     parser.add_argument("--manuals", type=Path, help="first make the corpus from this folder")
-    parser.add_argument("--plays", type=Path, help="first make the second corpus from this file")
+    parser.add_argument("--plays", type=Path, help="first make the corpus of plays from this file")
     options = parser.parse_args()
     if unknown := set(options.comparisons) - COMPARISONS.keys():
         parser.error(f"there is no comparison named {min(unknown)}")

@@ -8,11 +8,10 @@ data:
     - {dataset: HuggingFaceFW/fineweb-edu, subset: sample-100BT}
 optim:
   name: muon
-  momentum: 0.9
-  betas: [0.8, 0.99]
+  betas: [0.9, 0.99]
   warmup: 20
   schedule: wsd
-  decay_share: 0.8
+  decay_share: 0.6
   min_lr: 0
   groups:
     - {match: "embedding.*", lr_scale: 40, weight_decay: 0}  # it starts at 1, and not at 0.02
