@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
@@ -32,6 +32,10 @@ def command(
         typer.Option(metavar="PATH", help="A file, folder, glob or URL to score. Repeatable."),
     ] = None,
     column: Annotated[str | None, typer.Option(help="The field that holds the text.")] = None,
+    file_type: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Read files as text, jsonl and so on. Default: by name."),
+    ] = None,
     document: Annotated[
         Literal["file", "paragraph", "line"],
         typer.Option(help="How to split a plain text file into documents."),
@@ -81,7 +85,10 @@ def command(
         raise UserError("Say what to score: --data PATH, --tasks NAME, or both.")
     if "" in (data or []):
         raise UserError("--data: the path is empty.")
-    from headrace.pipeline.config.data import Source
+    from headrace.pipeline.config.data import FileType, Source
+
+    if file_type not in (None, *get_args(FileType)):
+        raise UserError(f"--file-type: {file_type!r} is none of {', '.join(get_args(FileType))}.")
     from headrace.pipeline.evaluate.evaluation import (
         EvalRequest,
         evaluate,
@@ -93,7 +100,7 @@ def command(
     from headrace.pipeline.store.run import RunFolder
 
     keys = {"column": column, "document": document, "special_tokens": special_tokens}
-    keys["format"] = "chat" if chat else "text"
+    keys |= {"file_type": file_type, "format": "chat" if chat else "text"}
     request = EvalRequest(
         sources=[Source.model_validate({"path": path, **keys}) for path in data or []],
         mask_documents=mask_documents,

@@ -111,6 +111,18 @@ def test_documents_are_kept_apart_as_in_the_run(tmp_path):
     assert as_json(*command, "--max-tokens", 7)["tokens"] == 7
 
 
+def test_a_file_with_no_extension_is_scored_once_its_type_is_given(tmp_path):
+    _, model = make_run(tmp_path / "run")
+    (tmp_path / "NOTES").write_text("Hi.")
+    command = ["eval", tmp_path / "run", "--data", tmp_path / "NOTES", "--no-record"]
+    with pytest.raises(UserError, match="file_type"):
+        headrace(*command)
+    with pytest.raises(UserError, match="--file-type: 'txt' is none of text, "):
+        headrace(*command, "--file-type", "txt")
+    loss = nats(model, [256, *b"Hi.", 256]) / 4
+    assert as_json(*command, "--file-type", "text")["loss"] == pytest.approx(loss)
+
+
 def test_only_the_replies_of_a_chat_are_scored(tmp_path):
     tokenizer = with_chat(load_tokenizer("bytes"))
     _, model = make_run(tmp_path / "run", tokenizer=tokenizer)
