@@ -159,10 +159,17 @@ def test_a_prompt_opens_with_a_token_that_the_model_knows(tmp_path):
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").bos_token_id == 256
 
 
-def test_a_model_that_transformers_lacks_says_so_and_loads_in_headrace(tmp_path):
-    _, model = make_run(tmp_path / "run", TINY["gss"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gss", TINY["gss"]),
+        ("this llama", TINY["llama"] | {"experts": 4, "shared_experts": 1, "router": "softmax"}),
+    ],
+)
+def test_a_model_that_transformers_lacks_says_so_and_loads_in_headrace(tmp_path, name, options):
+    _, model = make_run(tmp_path / "run", options)
     said = headrace("export", tmp_path / "run", tmp_path / "out", "--shard-size", "40KB").stdout
-    assert "transformers has no model like gss" in said
+    assert f"transformers has no model like {name}." in said
     assert (tmp_path / "out/model.safetensors.index.json").exists()
     loaded = {}
     exec(said[said.index("import headrace") :], loaded)
