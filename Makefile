@@ -8,8 +8,8 @@ NULL_GPU := tests/cuda/null_gpu/run
 # A run starts a dozen Python processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-train test-e2e test-faults test-deploy test-k8s test-xla \
-	test-cuda test-gpu bench-gpu dry-run-gpu chaos docs constraints
+.PHONY: install demo lint test test-models test-train test-e2e test-faults test-deploy test-k8s \
+	test-xla test-cuda test-gpu bench-gpu dry-run-gpu chaos docs constraints
 
 install: $(VENV)/installed
 
@@ -29,8 +29,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: install .tools/minio .tools/triton .tools/llama.cpp
+test: install .tools/minio
 	$(PYTEST)
+
+test-models: install .tools/minio .tools/triton .tools/llama.cpp
+	$(PYTEST) tests/models tests/evaluate
 
 test-train: install .tools/minio .tools/triton
 	$(PYTEST) tests/train

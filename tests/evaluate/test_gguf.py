@@ -37,7 +37,7 @@ print(json.dumps(errors))
 def converted(tmp_path_factory):
     """The folder of the exports and their GGUF files, each model, and the converter's errors."""
     if not (LLAMA_CPP / "convert_hf_to_gguf.py").exists():
-        pytest.skip("llama.cpp's converter is not in .tools; `make test` puts it there")
+        pytest.skip("llama.cpp's converter is not in .tools; `make test-models` puts it there")
     folder, models = tmp_path_factory.mktemp("gguf"), {}
     chat = with_chat(load_tokenizer("gpt2"))
     cases = {name: (options, chat) for name, options in CASES.items()}

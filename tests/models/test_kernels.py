@@ -76,7 +76,7 @@ def gradient_of(model, rows=3, length=37):
 def test_the_in_place_loss_in_tritons_interpreter():
     beside = ROOT if importlib.util.find_spec("triton") else ROOT / ".tools/triton"
     if not beside.exists():
-        pytest.skip("Triton is not installed; `make test` installs it on Linux")
+        pytest.skip("Triton is not installed; `make test-models` installs it on Linux")
     settings = {"TRITON_INTERPRET": "1", "PYTHONPATH": f"{ROOT}{os.pathsep}{beside}"}
     command = [sys.executable, "-c", IN_PLACE_LOSS]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
