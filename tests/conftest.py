@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import uuid
 from pathlib import Path
 
@@ -23,6 +24,11 @@ os.environ.update(
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
+# Under `nohup` or `&` these are ignored, and so would be by the commands that tests send them to.
+# A handler, unlike that, is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(wrapper=True)
