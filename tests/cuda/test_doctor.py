@@ -8,7 +8,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.starts_ray
 def test_doctor_on_two_gpus(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "headrace", "doctor", "--json"],

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from headrace.pipeline.store.run import RunFolder
 from tests.commands import headrace
 
 
+@pytest.mark.starts_ray
 def test_gpt2_124m_trains_on_real_text_saves_and_resumes(tmp_path):
     train = ["train", "gpt2-124m", "data.sources=[{builtin: python-source}]", "train.tokens=null"]
     train += ["train.steps=4", "optim.warmup=2", "eval.max_tokens=20k", "sample.max_tokens=4"]
