@@ -30,6 +30,11 @@ data:
     column: null
     prompt: null
     reply: null
+    where: null
+    text: null
+    transform: []
+    drop: null
+    fim: 0.0
     special_tokens: text
     eot: auto
     file_type: null
@@ -53,6 +58,11 @@ data:
     column: null
     prompt: null
     reply: null
+    where: null
+    text: null
+    transform: []
+    drop: null
+    fim: 0.0
     special_tokens: text
     eot: auto
     file_type: null
@@ -63,6 +73,7 @@ data:
     max_malformed: 0.0
     invalid_text: replace
   mixtures: []
+  decontaminate: []
   tokenizer: bytes
   chat_template: auto
   seq_len: 16
@@ -75,6 +86,8 @@ data:
 train:
   steps: 12
   tokens: null
+  epochs: null
+  counted: null
   batch_size: 4
   ramp: null
   micro_batch: auto
@@ -95,6 +108,7 @@ optim:
   lr: 0.01
   min_lr: null
   warmup: 2
+  rewarmup: 0
   schedule: cosine
   decay_share: 0.2
   betas:
@@ -117,20 +131,28 @@ cluster:
   device: auto
   threads: auto
   zero: 1
+  tensor_parallel: 1
+  context_parallel: 1
+  expert_parallel: 1
+  replicas: 1
   offload: false
   activation_checkpointing: false
   max_failures: 3
   stall_seconds: 600.0
+  verify_every: 1000
   wait_seconds: 1800.0
 checkpoint:
   every: 500
   minutes: null
   keep: 1
   keep_every: 0
+  keep_at: []
   keep_best: false
   outage_seconds: 1800.0
 eval:
   every: 3
+  at: []
+  at_start: false
   sources:
   - path: notes.txt
     exclude: []
@@ -146,6 +168,11 @@ eval:
     column: null
     prompt: null
     reply: null
+    where: null
+    text: null
+    transform: []
+    drop: null
+    fim: 0.0
     special_tokens: text
     eot: auto
     file_type: null
@@ -157,6 +184,9 @@ eval:
     invalid_text: replace
   holdout: 0.0
   max_tokens: 2000000
+  tasks: []
+  tasks_every: 0
+  tasks_limit: null
 sample:
   every: 3
   prompts: []
@@ -167,6 +197,8 @@ mlflow:
   enabled: true
   uri: null
   experiment: headrace
+notify:
+  url: null
 profile:
   step: null
   steps: 3
