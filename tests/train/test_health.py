@@ -3,19 +3,28 @@
 import random
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from headrace import Callback
 from headrace.models.parallel import Group
+from headrace.models.zoo import resolve_spec
 from headrace.pipeline.errors import RunError
 from headrace.pipeline.train.driver.cluster import Cluster
 from headrace.pipeline.train.driver.elastic import ElasticScheduler
 from headrace.pipeline.train.driver.node_health import NodeStrikes, SlowRanks
+from headrace.pipeline.train.engines import zero
+from headrace.pipeline.train.engines.base import MicroBatch
+from headrace.pipeline.train.engines.build import build_engine
+from headrace.pipeline.train.layout import Layout
+from headrace.pipeline.train.mesh import ParallelMesh
 from headrace.pipeline.train.messages import Pace
+from headrace.pipeline.train.optim.optimizer import Update
 from headrace.pipeline.train.worker.consistency import may_round_apart, odd_ones_out
 from tests.recipes import assert_same_run, events, resumed_from, run_of
+from tests.train.test_zero3_compiled import as_if_large
 
 
 class BitFlip(Callback):
@@ -37,7 +46,7 @@ class BitFlip(Callback):
 class Lag(Callback):
     def on_start(self, context):
         if context.rank == 1:
-            context.model.register_forward_pre_hook(lambda *_: time.sleep(0.05))
+            context.model.blocks[0].register_forward_pre_hook(lambda *_: time.sleep(0.05))
 
 
 def flipping(tmp_path, once):
@@ -79,15 +88,36 @@ def test_ranks_are_compared_only_where_they_hold_the_same_part():
     assert odd_ones_out(by_rank) == [3, 4]
 
 
-def test_a_slow_rank_is_named_once(train, monkeypatch):
+@pytest.mark.parametrize("keys", [{"zero": 1}, {"zero": 3, "activation_checkpointing": True}])
+def test_a_slow_rank_is_named_once(train, monkeypatch, keys):
     monkeypatch.setattr("headrace.pipeline.train.driver.node_health._REPORTS_IN_A_ROW", 1)
     run = train(
-        cluster={"workers": 2, "zero": 1},
+        cluster={"workers": 2, **keys},
         train__steps=40,
         callbacks=["tests.train.test_health:Lag"],
     )
     (found,) = events(run, "slow")
     assert "which wait: rank 1. " in found["text"]
+
+
+def forward_seconds(rank, recipe, lag):
+    spec = resolve_spec(recipe.model, vocab_size=257, context=recipe.data.seq_len)
+    layout = Layout.of(recipe, "cpu", 2, 1)
+    with mock.patch.object(zero, "_settings", as_if_large):
+        engine = build_engine(spec, recipe, layout, ParallelMesh(layout), torch.device("cpu"))
+    engine.load_weights()
+    engine.model.blocks[0].register_forward_pre_hook(lambda *_: time.sleep(lag * rank))
+    tokens = torch.zeros(1, recipe.data.seq_len, dtype=torch.long)
+    for _ in range(3):
+        engine.forward_timer.is_armed = True
+        engine.accumulate(MicroBatch(tokens, tokens), 1.0)
+        engine.step(Update(1e-3))
+    return engine.forward_timer.median()
+
+
+def test_under_zero3_the_wait_for_a_slow_rank_is_not_counted(ranks, recipe):
+    waiting, slow = ranks.call(2, forward_seconds, recipe(cluster__zero=3, model__layers=2), 0.5)
+    assert slow >= 0.5 and waiting < slow / 2
 
 
 def test_only_a_steady_lag_counts_and_a_node_gets_a_second_chance():

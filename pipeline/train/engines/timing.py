@@ -3,9 +3,10 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
+from torch import nn
 
 
 class DeviceTime:
@@ -37,18 +38,43 @@ class ForwardTimer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._passes: list[tuple[DeviceTime, DeviceTime]] = []
+        self._passes: list[list[DeviceTime]] = []
+        self._marks: list[DeviceTime] | None = None  # of the timed pass: start, end, start, ...
+        self._times_whole_pass = True
         self.is_armed = False
+
+    def time_only(self, blocks: Iterable[nn.Module]) -> None:
+        """For ZeRO-3, where all ranks wait for the slowest between blocks.
+
+        Call it after DeepSpeed has added its hooks, so that its gathers are left out.
+        """
+        self._times_whole_pass = False
+        for block in blocks:
+            block.register_forward_pre_hook(self._mark)
+            block.register_forward_hook(self._mark, prepend=True)
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        began, self.is_armed = DeviceTime(self._device) if self.is_armed else None, False
+        self._marks, self.is_armed = [] if self.is_armed else None, False
+        if self._times_whole_pass:
+            self._mark()
         yield
-        if began:
-            self._passes.append((began, DeviceTime(self._device)))
+        if self._times_whole_pass:
+            self._mark()
+        if self._marks:
+            self._passes.append(self._marks)
+        self._marks = None
 
     def median(self) -> float | None:
         """Of the passes since the last call that the device has finished."""
         passes, self._passes = self._passes, []
-        seconds = [ended.seconds_since(began) for began, ended in passes if ended.has_passed]
+        seconds = [
+            sum(map(DeviceTime.seconds_since, marks[1::2], marks[::2]))
+            for marks in passes
+            if marks[-1].has_passed
+        ]
         return statistics.median(seconds) if seconds else None
+
+    def _mark(self, *hook_arguments: object) -> None:
+        if self._marks is not None:
+            self._marks.append(DeviceTime(self._device))

@@ -214,6 +214,7 @@ class Zero3Engine(_DeepSpeedEngine):
         self._stand_in = _OptimizerStandIn([list(trainable.values())], self._apply)
         self._initialize(recipe, dtype, self._stand_in)
         keep_backward_hooks_in_order(model.blocks)
+        self.forward_timer.time_only(model.blocks)
         if device.type == "cuda" and not recipe.cluster.offload:
             wait_on_streams(self._zero)
         # DeepSpeed cuts every parameter into one padded part for each rank.
