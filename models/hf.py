@@ -14,7 +14,7 @@ from headrace.models.base import INITIAL_STD, LanguageModel
 from headrace.models.cache import Cache
 from headrace.models.errors import ModelError
 from headrace.models.hf_config import TransformersConfig, context_of, make_config
-from headrace.models.hf_mixture import ChoiceRecorder, find_mixture
+from headrace.models.hf_mixture import ChoiceRecorder, find_mixture, make_experts_compilable
 from headrace.models.kernels.sdpa import RedirectSdpa
 from headrace.models.layers.attention import token_positions
 from headrace.models.layers.vocabulary import Head
@@ -73,6 +73,8 @@ class TransformersModel(LanguageModel):
         self.bounded_context = context_of(settings) is not None
         self.mixture_spec = mixture = find_mixture(self.wrapped, config.balance)
         self._recorder = ChoiceRecorder(self.wrapped, mixture) if mixture else None
+        if mixture:
+            make_experts_compilable()
 
     @classmethod
     def keeps_documents_apart(cls, config: TransformersConfig) -> bool:

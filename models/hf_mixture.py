@@ -4,8 +4,10 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from headrace.models.kernels import grouped_mm
 from headrace.models.mixture import MixtureSpec
 from headrace.models.outputs import Choices
 
@@ -42,6 +44,16 @@ def find_mixture(model: Any, balance: bool | None) -> MixtureSpec | None:
     coefficients = (getattr(config, key, None) for key in _COEFFICIENT_KEYS)
     weight = next((c for c in coefficients if c is not None), _COEFFICIENT) * per_token / layers
     return replace(mixture, loss_weight=weight, pools_layers=True)
+
+
+def make_experts_compilable() -> None:
+    """In transformers 5.17, the backward pass of compiled experts reads the groups' sizes in
+    Python, which breaks every block's graph. Later releases have an operator for it."""
+    operators = torch.ops.transformers
+    if hasattr(operators, "grouped_mm_fallback") and not hasattr(
+        operators, "grouped_mm_fallback_backward"
+    ):
+        grouped_mm.register_backward("transformers::grouped_mm_fallback")
 
 
 class ChoiceRecorder:

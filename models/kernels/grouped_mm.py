@@ -79,6 +79,16 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _grouped_mm.register_autograd(_backward, setup_context=_save)
 
 
+def register_backward(operator: str) -> None:
+    """Gives our backward pass to another library's `operator(x, matrices [G, in, out], ends)`."""
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, matrices, ends = ctx.saved_tensors
+        return _grouped_mm(grad, matrices, ends, True), _weight_gradient(x, grad, ends), None
+
+    torch.library.register_autograd(operator, backward, setup_context=_save)
+
+
 def _has_kernel(x: Tensor, *widths: int) -> bool:
     if not len(x) or any(width % _ALIGNMENT for width in widths):
         return False

@@ -74,6 +74,26 @@ def test_the_grouped_product_and_its_gradients(sizes, outputs):
     assert_near(*(torch.autograd.grad(y, (x, weight), upstream) for y in (ours, plain)), 1e-3)
 
 
+def test_another_librarys_grouped_product_gets_a_backward_pass_that_compiles():
+    sizes = [5, 0, 1, 9]
+
+    def plain(x, matrices):
+        return torch.cat([rows @ m for rows, m in zip(x.split(sizes), matrices, strict=True)])
+
+    @torch.library.custom_op("tests::grouped_mm", mutates_args=())
+    def theirs(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return plain(x, matrices)
+
+    theirs.register_fake(lambda x, matrices, ends: x.new_empty(len(x), matrices.shape[2]))
+    grouped_mm.register_backward("tests::grouped_mm")
+    torch.manual_seed(0)
+    inputs = torch.randn(15, 16, requires_grad=True), torch.randn(4, 16, 24, requires_grad=True)
+    compiled = torch.compile(theirs, backend="aot_eager", fullgraph=True)
+    outputs = compiled(*inputs, torch.tensor(sizes).cumsum(0).int()), plain(*inputs)
+    upstream = torch.randn(15, 24)
+    assert_near(*(torch.autograd.grad(y, inputs, upstream) for y in outputs), 1e-3)
+
+
 def test_torchs_grouped_product_passes_the_self_test():
     assert grouped_mm.SELF_TEST.failure(torch.device("cpu")) is None
 
