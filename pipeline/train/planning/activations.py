@@ -180,13 +180,18 @@ class _GpuKernels(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.rms_norm:
-            is_upcast = torch.is_autocast_enabled("cpu")  # as CUDA's autocast does
+            is_upcast = torch.is_autocast_enabled("cpu") and _cuda_autocast_upcasts_rms_norm()
             return nn.functional.layer_norm(args[0].float() if is_upcast else args[0], args[1])
         if func is nn.functional.scaled_dot_product_attention:  # with dropout, all T x T scores
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
             query, key, value = args[:3]
             return func(query, key, value, mask, enable_gqa=kwargs.get("enable_gqa", False))
         return func(*args, **kwargs)
+
+
+def _cuda_autocast_upcasts_rms_norm() -> bool:
+    """It does in torch 2.13, and not in 2.11."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 
 
 class _MemoryTracker(TorchDispatchMode):
