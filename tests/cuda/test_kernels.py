@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.models.cache import Cache
@@ -28,8 +29,15 @@ class Operators(TorchDispatchMode):
 
     def attention_kernels(self):
         names = [name for name, _, _ in self.calls]
-        math = {"math"} if "bmm" in names and any("softmax" in name for name in names) else set()
+        math = {"math"} if {"_safe_softmax", "_softmax"} & set(names) else set()
         return math | {name.split("_")[4] for name in names if name.startswith("_scaled_dot")}
+
+
+def test_the_math_kernel_is_recognized():
+    x = torch.ones(1, 2, 8, 16, device=GPU)
+    with sdpa_kernel(SDPBackend.MATH), Operators() as operators:
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert operators.attention_kernels() == {"math"}
 
 
 def test_every_gpu_kernel_compiles_and_launches():
