@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from headrace.pipeline.doctor.node import NodeAgent
@@ -37,6 +38,7 @@ class Nodes:
 
     def __init__(self, runners: Mapping[Node, Callable[[Call[Any]], Any]]) -> None:
         self._runners = dict(runners)
+        self._threads: list[threading.Thread] = []
         self.lost: dict[Node, str] = {}
         """The nodes that failed to answer, and how. They are not called again."""
 
@@ -57,6 +59,7 @@ class Nodes:
         # Daemon threads, so that a call that never returns cannot keep the command from ending.
         nodes = [node for node in self.live if node in calls]
         threads = [threading.Thread(target=run, args=[node], daemon=True) for node in nodes]
+        self._threads += threads
         deadline = time.monotonic() + timeout
         for thread in threads:
             thread.start()
@@ -71,6 +74,11 @@ class Nodes:
                 self.lost[node] = value[0][:400]
         return results
 
+    def wait_for_calls(self) -> None:
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
 
 @contextlib.contextmanager
 def open_nodes(reserve_gpus: bool) -> Iterator[Nodes]:
@@ -84,10 +92,14 @@ def open_nodes(reserve_gpus: bool) -> Iterator[Nodes]:
     import ray
 
     join_cluster(address)
-    try:
-        yield Nodes(dict(_start_agents(reserve_gpus)))
-    finally:
-        ray.shutdown()  # which ends the agents
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)  # which ends the agents
+        give_up = threading.Event()
+        nodes = Nodes(dict(_start_agents(reserve_gpus, give_up)))
+        # First, since `ray.shutdown` can crash a process that has a thread inside Ray.
+        cleanup.callback(nodes.wait_for_calls)
+        cleanup.callback(give_up.set)
+        yield nodes
 
 
 class _RemoteAgent(NodeAgent):
@@ -95,7 +107,19 @@ class _RemoteAgent(NodeAgent):
         return call(self)
 
 
-def _start_agents(reserve_gpus: bool) -> Iterator[tuple[Node, Callable[[Call[Any]], Any]]]:
+def _call_agent(agent: Any, give_up: threading.Event, call: Call[Any]) -> Any:
+    import ray
+
+    answer = agent.run.remote(call)
+    while not ray.wait([answer], timeout=0.2)[0]:
+        if give_up.is_set():
+            raise TimeoutError
+    return ray.get(answer)
+
+
+def _start_agents(
+    reserve_gpus: bool, give_up: threading.Event
+) -> Iterator[tuple[Node, Callable[[Call[Any]], Any]]]:
     """Each agent reserves its node's free GPUs, so that it disturbs no run and none disturbs it."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -118,4 +142,4 @@ def _start_agents(reserve_gpus: bool) -> Iterator[tuple[Node, Callable[[Call[Any
             num_gpus=node.free_gpus if reserve_gpus else 0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )(_RemoteAgent).remote(forwarded_environment())
-        yield node, lambda call, actor=actor: ray.get(actor.run.remote(call))  # type: ignore[misc]
+        yield node, partial(_call_agent, actor, give_up)

@@ -3,8 +3,6 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 
 from headrace.pipeline.store.run import RunFolder
 from tests.faults.conftest import STEPS
@@ -91,31 +89,6 @@ def test_a_signal_during_a_start_stops_the_run(project):
     launch.wait_for("Starting ")
     launch.process.terminate()
     assert "SIGTERM stopped the run" in launch.ends_with(1)
-
-
-_STOP_A_DEAF_GROUP = """
-import time, ray
-from headrace.pipeline.train.driver import worker_group
-
-class Deaf(worker_group.WorkerGroup):
-    def run(self):
-        time.sleep(10**6)
-
-ray.init()
-worker_group._KILL_SECONDS, worker_group._EXIT_SECONDS = 10**6, 1
-group = Deaf(None, None, None)
-placed = ray.util.placement_group([{"CPU": 1}], name=group._group_name)
-group.start()
-group.stop(gently=False, has_started=False)
-print(ray.util.placement_group_table(placed)["state"])
-"""
-
-
-def test_workers_that_never_came_are_not_waited_for(cluster):
-    """Ray Train misses the removal of their placement group only if that comes at a bad moment."""
-    command = [sys.executable, "-c", _STOP_A_DEAF_GROUP]
-    environment = os.environ | {"RAY_ADDRESS": cluster.address}
-    assert "REMOVED" in subprocess.check_output(command, env=environment, text=True, timeout=120)
 
 
 def test_a_frozen_driver_loses_its_lease_and_cannot_commit(project, undisturbed):

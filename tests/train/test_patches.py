@@ -110,6 +110,15 @@ def test_ray_train_still_has_the_callbacks_that_are_left_out():
     assert theirs - ours == {"DatasetsCallback", "PlacementGroupCleanerCallback"}
 
 
+def test_ray_train_still_starts_its_controller_as_ours_is_started():
+    from ray.train.torch import TorchTrainer
+
+    assert "self._initialize_and_run_controller(" in inspect.getsource(TorchTrainer.fit)
+    theirs = inspect.getsource(TorchTrainer._initialize_and_run_controller)
+    for part in ("get_env_vars_to_propagate()", ")(TrainController)", "controller.run.remote()"):
+        assert part in theirs
+
+
 PRIVATE_STATE = """
 import sys
 import ray

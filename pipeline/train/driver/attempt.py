@@ -103,11 +103,13 @@ class Attempt:
             server = self._data.serve(stream, config, environment)
             args = WorkerArgs(ray.put(config), relay, server, environment, str(Path.cwd()))
             group = WorkerGroup(config, args, resources)
-            group.start()
-            lost = None
+            try:
+                group.start()
+            except Exception as error:  # such as a full disk under Ray Train's scratch folder
+                return AttemptResult.of_lost_process("The workers did not start", str(error))
 
             def poll(request: EmergencyRequest) -> None:
-                if not group.is_alive():
+                if group.has_ended():
                     raise NotSavedError("the other workers have ended too")
                 self._collect(relay, should_stop(), request)
                 time.sleep(_POLL_SECONDS / 4)
@@ -116,15 +118,13 @@ class Attempt:
                 result = self._watch(relay, server, group, should_stop)
                 return self.save_survivors(result, poll)
             except ray.exceptions.RayError as error:
-                lost = AttemptResult.of_lost_process(
+                return AttemptResult.of_lost_process(
                     "The relay to the workers was lost", str(error)
                 )
-                return lost
             finally:
                 relay.release_workers.remote()
-                is_last = lost is not None and lost.kind == "fatal"
                 gently, has_started = len(self._exits) == layout.workers, bool(self.workers)
-                group.stop(gently, has_started, is_last)
+                group.stop(gently, has_started)
 
     def _watch(
         self, relay: Any, server: Any, group: WorkerGroup, should_stop: Callable[[], bool]
@@ -132,13 +132,14 @@ class Attempt:
         seconds = self._config.recipe.cluster.stall_seconds
         watchdog = Watchdog(seconds, time.monotonic(), lambda: data_idle_seconds(server))
         while True:
-            stop, has_exited = should_stop(), not group.is_alive()
+            stop, has_exited = should_stop(), group.has_ended()
             heartbeats = self._collect(relay, stop)
             if result := self.result():
                 return result
             if has_exited:
-                dead = getattr(group.error, "worker_failures", None) or ()
-                return self._cause_of_exit(str(group.error), dead)
+                error = group.error()
+                dead = getattr(error, "worker_failures", None) or ()
+                return self._cause_of_exit(str(error), dead)
             if stop and not self._has_restored:
                 return AttemptResult("interrupted")  # there is nothing to save yet
             working = {rank: beat for rank, beat in heartbeats.items() if rank not in self._exits}

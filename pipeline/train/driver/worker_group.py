@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import tempfile
-import threading
 import time
 import uuid
 from typing import Any
@@ -21,37 +20,48 @@ _KILL_SECONDS = 45.0
 _HOLD_SECONDS = 600.0
 
 
-class WorkerGroup(threading.Thread):
-    """Runs `TorchTrainer.fit`."""
+class WorkerGroup:
+    """Starts a `TorchTrainer`, watches its controller, and ends both."""
 
     def __init__(self, config: AttemptConfig, args: WorkerArgs, resources: WorkerResources) -> None:
-        super().__init__(daemon=True)
         self._config, self._args, self._resources = config, args, resources
         self._group_name = f"headrace-{uuid.uuid4().hex}"
-        self.error: BaseException | None = None
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True)
+        self._controller = self._trainer(self._scratch.name).start()
+        self._running = self._controller.run.remote()
+
+    def has_ended(self, within_seconds: float = 0) -> bool:
+        return bool(ray.wait([self._running], timeout=within_seconds)[0])
+
+    def error(self) -> BaseException | None:
+        """Why it has ended."""
         try:
-            with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
-                self._trainer(scratch).fit()
-        except Exception as error:
-            self.error = error
+            ray.get(self._running)
+            error: BaseException | None = ray.get(
+                self._controller.get_training_failed_error.remote(), timeout=_KILL_SECONDS
+            )
+        except ray.exceptions.RayError as lost:
+            return lost
+        return error
 
-    def stop(self, gently: bool, has_started: bool, is_last: bool = False) -> None:
-        """Removing their placement group ends the workers, whatever they are stuck in.
+    def stop(self, gently: bool, has_started: bool) -> None:
+        """Removing their placement group ends the workers, whatever they are stuck in."""
+        if gently:
+            self.has_ended(_EXIT_SECONDS)
+        self._remove_placement_group()
+        if has_started:  # or Ray Train may wait for good on workers that can no longer come
+            self.has_ended(_KILL_SECONDS)
+        ray.kill(self._controller)
+        # Until it is dead, it may still make its placement group.
+        self.has_ended(_KILL_SECONDS)
+        self._remove_placement_group()
+        self._scratch.cleanup()
 
-        With `is_last` no attempt follows, so Ray Train is not waited for if it hangs.
-        """
-        self.join(_EXIT_SECONDS if gently else 0)
-        deadline = time.monotonic() + (_EXIT_SECONDS if is_last else _KILL_SECONDS)
-        while True:
-            with contextlib.suppress(ValueError):  # it is gone, or has not been made yet
-                remove_placement_group(get_placement_group(self._group_name))
-                if not has_started:  # Ray Train may wait on for workers that can no longer come
-                    deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
-            if not self.is_alive() or time.monotonic() > deadline:
-                return
-            self.join(0.2)
+    def _remove_placement_group(self) -> None:
+        with contextlib.suppress(ValueError):  # it is gone, or has not been made yet
+            remove_placement_group(get_placement_group(self._group_name))
 
     def _trainer(self, scratch: str) -> Any:
         from ray.train import FailureConfig, RunConfig

@@ -1,15 +1,19 @@
-"""Ray Train's `TorchTrainer`, changed through its private callbacks."""
+"""Ray Train's `TorchTrainer`, changed through its private callbacks and methods."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import ray
+from ray.train import Result
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.worker_group import worker_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 OnDeath = Callable[[list[int], str], None]
 
@@ -55,6 +59,21 @@ class LeanTrainer(TorchTrainer):
         """
         self._setup = _WorkerSetup(set_up, group_name, on_death)
         super().__init__(*arguments, **options)
+
+    def start(self) -> Any:
+        """`fit` without its wait. Returns the controller, whose `run` does the training.
+
+        A blocked `fit` cannot be ended, and `ray.shutdown` under it can crash the process.
+        """
+        self.fit()
+        return self._controller
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Result:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        settings = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"} | get_env_vars_to_propagate()
+        actor = ray.remote(num_cpus=0, scheduling_strategy=here, runtime_env={"env_vars": settings})
+        self._controller = actor(TrainController).remote(**arguments)
+        return Result(metrics=None, checkpoint=None, error=None, path="")
 
     def _create_default_callbacks(self) -> list[Any]:
         unused = DatasetsCallback, PlacementGroupCleanerCallback
