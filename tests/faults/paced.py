@@ -1,6 +1,7 @@
 """A user's own model, copied into the project, that obeys files in the working directory."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -27,6 +28,9 @@ class Paced(GPT):
         if Path("hang").exists() and dist.get_rank() == dist.get_world_size() - 1:
             Path("hang").unlink()
             stuck_for_good()
+        if Path("die").exists() and dist.get_rank() == 0:
+            Path("die").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
         if Path("greedy").exists():
             torch.empty(2**60, dtype=torch.uint8)
         if Path("flaky").exists():

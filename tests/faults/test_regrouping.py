@@ -1,8 +1,5 @@
 """What a restart keeps: the steps that the survivors hold, and the data pipeline."""
 
-import os
-import signal
-
 from headrace.pipeline.store.run import RunFolder
 from tests.faults.conftest import RUN
 from tests.recipes import assert_same_run, events, resumed_from, tiny_recipe
@@ -13,12 +10,12 @@ KEYS = {"cluster.workers": 2, "cluster.zero": 0, "checkpoint.every": 0, "train.s
 
 
 def test_a_killed_and_a_stuck_worker_cost_no_step_and_no_data_actor(project, cluster, tmp_path):
-    limits = ["cluster.stall_seconds=8", "cluster.max_failures=4"]
-    launch = project.launch(*(f"{k}={v}" for k, v in KEYS.items()), *limits)
+    launch = project.launch(*(f"{k}={v}" for k, v in KEYS.items()), "cluster.stall_seconds=8")
     run = RunFolder(f"{project.folder}/runs/run")
 
     def wait_for_steps(attempts):
         launch.wait_for("Starting ", attempts)
+        assert launch.output.count("Emergency save") == attempts - 1, launch.output
         saved = max(run.checkpoints.steps(), default=0)
         wait_until(lambda: (run.journal.latest("step") or {"step": 0})["step"] > saved + 2, 240)
 
@@ -28,21 +25,17 @@ def test_a_killed_and_a_stuck_worker_cost_no_step_and_no_data_actor(project, clu
     wait_for_steps(1)
     first = data_processes()
     assert all(first)
-    # The model sleeps in its forward pass, so nearly every kill comes between two updates.
-    for attempts in (2, 3, 4):
-        os.kill(cluster.pids("RayTrainWorker")[0], signal.SIGKILL)
+    # Both come in a forward pass: a kill during an update would leave no whole step to save.
+    for attempts, fault in ((2, "die"), (3, "hang")):
+        (project.folder / fault).touch()
         wait_for_steps(attempts)
-        if "Emergency save" in launch.output:
-            break
     assert "died or lost its node" in launch.output
-    (project.folder / "hang").touch()
-    wait_for_steps(attempts + 1)
     assert data_processes() == first
     project.hurry()
     launch.ends_with(0)
     saved = [e["step"] for e in events(run, "emergency") if e["text"].startswith("Emergency save")]
-    assert saved == resumed_from(run)[-2:], launch.output
-    assert saved == [events(run, "crash")[-1]["step"], events(run, "stall")[0]["step"]]
+    assert saved == resumed_from(run), launch.output
+    assert saved == [events(run, "crash")[0]["step"], events(run, "stall")[0]["step"]]
     wait_until(lambda: not any(data_processes()))
     ranks = gloo.Ranks()
     try:
