@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import re
 import subprocess
 
+import psutil
 import yaml
 
 from tests.clusters import RealCluster
@@ -37,6 +39,21 @@ def test_a_closed_terminal_saves_first(no_cluster, tmp_path):
     status = project.status()
     assert (status["state"], status["checkpoints"]) == ("stopped", [status["step"]])
     assert (tmp_path / "status").read_text() != "0\n"
+
+
+def test_a_driver_that_ray_ends_says_why(no_cluster, tmp_path):
+    project = PacedProject(tmp_path, {"RAY_gcs_rpc_server_reconnect_timeout_s": "2"})
+    try:
+        launch = project.launch("cluster.zero=0", "mlflow.enabled=false")
+        launch.wait_for("tok/s")
+        started = psutil.Process(launch.process.pid).children(recursive=True)
+        next(process for process in started if process.name() == "gcs_server").kill()
+        launch.ends_with(1)
+        wait_until(lambda: "Error: Headrace ended abruptly" in launch.output, 30)
+    finally:
+        project.close()
+    assert re.search(r"Ray logged: .*Failed to connect to GCS", launch.output), launch.output
+    assert project.status()["state"] == "failed"
 
 
 def test_an_import_that_fails_on_the_cluster_is_named_and_not_retried(no_cluster, tmp_path):

@@ -1,6 +1,7 @@
 """Sends all that Ray, DeepSpeed and the workers print to the run's log, with secrets masked."""
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Self, TextIO
 
 from headrace.pipeline.secrets import redact
 from headrace.pipeline.terminal import visible
+from headrace.pipeline.train.driver.exit_reporter import start_exit_reporter
 
 _KEPT_LINES = 20_000
 _LONGEST_LINE = 2_000
@@ -30,6 +32,7 @@ class OutputCapture:
         self._saved = os.dup(1), os.dup(2)
         self.terminal = os.fdopen(os.dup(self._shown), "w", buffering=1, errors="backslashreplace")
         source, self._sink = os.pipe()
+        self._reporter = start_exit_reporter(source, self._saved[1])
         os.dup2(self._sink, 1)
         os.dup2(self._sink, 2)
         self._reader = threading.Thread(target=self._read, args=[source], daemon=True)
@@ -45,6 +48,8 @@ class OutputCapture:
         # Child processes may still hold the pipe, so its end would never come.
         os.write(self._sink, f"\n{_LAST_LINE}".encode())
         self._reader.join()
+        self._reporter.kill()
+        self._reporter.communicate()
         for descriptor in (self._sink, *self._saved):
             os.close(descriptor)
 
@@ -55,8 +60,14 @@ class OutputCapture:
         return "".join(list(self._lines)).encode(errors="replace")
 
     def _read(self, source: int) -> None:
-        with os.fdopen(source, errors="replace") as lines:
-            for line in iter(lines.readline, _LAST_LINE):
+        assert self._reporter.stdout
+        with (
+            open(self._reporter.stdout.fileno(), errors="replace", closefd=False) as passed_on,
+            open(source, errors="replace") as direct,  # for when the reporter has been killed
+        ):
+            for line in itertools.chain(passed_on, direct):
+                if line == _LAST_LINE:
+                    return
                 line = redact(line)
                 self.add(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}...\n")
                 if self._verbose:
