@@ -10,11 +10,11 @@ import pytest
 RAY_ERROR = "[2026-01-01 12:00:00,000 C 12 34] core_worker.cc:56: Check failed: "
 
 
-def captured(code, **environment):
+def captured(code, before="", **environment):
     program = (
         "import os, signal, sys\n"
         "from headrace.pipeline.train.driver.output_capture import OutputCapture\n"
-        "with OutputCapture(verbose=False) as output:\n"
+        f"{before}with OutputCapture(verbose=False) as output:\n"
         f"{textwrap.indent(code, '    ')}\n"
         "sys.stdout.buffer.write(output.content())"
     )
@@ -40,3 +40,12 @@ def test_an_abrupt_exit_shows_rays_last_errors_masked_and_as_text(ending):
 def test_the_capture_outlives_its_reporter():
     done = captured("output._reporter.kill()\noutput._reporter.wait()\nprint('x\\n' * 10_000)")
     assert (done.returncode, done.stderr, done.stdout.count("x\n")) == (0, "", 10_000)
+
+
+def test_a_caller_may_have_thousands_of_open_files():
+    before = (
+        "import resource\n"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))\n"
+        "files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]\n"
+    )
+    assert captured("os._exit(1)", before).stderr.startswith("Error: Headrace ended abruptly")

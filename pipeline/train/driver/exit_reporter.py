@@ -36,8 +36,9 @@ def start_exit_reporter(source: int, stderr: int) -> subprocess.Popen[bytes]:
 
 
 def main() -> None:
-    source, errors, unfinished = int(sys.argv[2]), deque[bytes](maxlen=_SHOWN_LINES), b""
-    is_alive = True
+    source = os.dup(int(sys.argv[2]))  # the lowest free number: `select` takes none over 1,023
+    errors: deque[bytes] = deque(maxlen=_SHOWN_LINES)
+    unfinished, is_alive = b"", True
     while is_alive:
         ready = select.select([source, sys.stdin], [], [])[0]
         chunk = os.read(source, _PIPE_BYTES) if source in ready else b""
